@@ -1,0 +1,1 @@
+"""Benchmarks: suites of workloads, their measurement and their reports."""

@@ -1,0 +1,91 @@
+"""The measurements of `tvmops bench`. Each runs in a framework's worker."""
+
+import functools
+import statistics
+import time
+import timeit
+from dataclasses import replace
+
+from tvmops import api, frameworks
+from tvmops.bench.results import Row
+from tvmops.device import Device
+from tvmops.ops import OPERATORS
+from tvmops.runtime import dispatch, modes, policy
+from tvmops.tuning import arena, timing
+from tvmops.workload import Workload
+
+_TINY = Workload("dot", ((8, 7), (7, 8)), "float32")
+_BURST = 200  # calls in one sample of an overhead
+
+
+def version(framework_name: str) -> str:
+    return frameworks.load(framework_name).version
+
+
+def rows(framework_name: str, workload: Workload, device: Device, seconds: float) -> list[Row]:
+    """One row for each clock. Every contender's result is checked before it is timed."""
+    ring = arena.Arena(framework_name, workload, device)
+    contenders: dict[str, arena.Contender] = {"auto": modes.AUTO, "tuned": modes.TUNED}
+    if ring.has_operator:
+        contenders["native"] = None
+    for contender in [*contenders.values(), modes.UNTUNED]:
+        ring.error_of(contender)
+    samples = ring.time(contenders, seconds)
+    # Apart, or the contender after it would find the chip cool.
+    untuned = ring.time({"untuned": modes.UNTUNED}, 0)
+
+    with modes.using(modes.AUTO):
+        eager_path = ring.explain().path
+        choose = functools.partial(dispatch.route, ring.operator, ring.arrays, ring.options, None)
+        overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=25)) / _BURST
+    capturing = replace(arena.caller(framework_name, workload, device), capturing=True)
+    graph_path = policy.choose(workload, device, capturing, modes.AUTO).explanation().path
+
+    results = []
+    for clock, times in samples.items():
+        race = timing.race(times["tuned"], times["native"]) if ring.has_operator else None
+        results.append(
+            Row(
+                str(workload),
+                clock,
+                path=graph_path if clock == "kernel" else eager_path,
+                dispatch_us=timing.microseconds(times["auto"]),
+                tuned_us=timing.microseconds(times["tuned"]),
+                untuned_us=timing.microseconds(untuned[clock]["untuned"]),
+                framework_us=race.native_us if race else None,
+                noise=race.noise if race else None,
+                overhead_us=round(overhead, 3),
+                flops=ring.operator.flops(workload),
+            )
+        )
+    return results
+
+
+def fallback_overhead_us(framework_name: str, device: Device) -> float:
+    """What going through tvmops adds to a call, seen on arrays small enough to show it."""
+    framework = frameworks.load(framework_name)
+    wait = framework.waiter(device) or (lambda: None)
+    a, b = (framework.from_numpy(each, device) for each in OPERATORS["dot"].example(_TINY).inputs)
+    native = framework.functions["dot"]
+
+    def sampler(call: timing.Sampler) -> timing.Sampler:
+        return lambda: timeit.timeit(call, setup=wait, number=_BURST) / _BURST
+
+    contenders = {"ours": sampler(lambda: api.dot(a, b)), "native": sampler(lambda: native(a, b))}
+    with modes.using(modes.AUTO):
+        samples = timing.interleave(contenders, 1)
+    pairs = zip(samples["ours"], samples["native"], strict=True)
+    return round(statistics.median(ours - theirs for ours, theirs in pairs) * 1e6, 2)
+
+
+def first_call_seconds(framework_name: str, workload: Workload, device: Device) -> float:
+    """In a new process: reading the logs, loading the runtime and a cached kernel, launching it."""
+    framework, operator = frameworks.load(framework_name), OPERATORS[workload.operator]
+    arrays = [framework.from_numpy(each, device) for each in operator.example(workload).inputs]
+    wait = framework.waiter(device) or (lambda: None)
+    wait()
+    start = time.perf_counter()
+    with modes.using(modes.TUNED):
+        api.function_of(operator)(*arrays, **dict.fromkeys(workload.flags, True))
+    wait()
+    return round(time.perf_counter() - start, 4)

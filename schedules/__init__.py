@@ -1,0 +1,57 @@
+"""The schedule families, and which of them can run a workload."""
+
+from typing import Any
+
+from tvmops.device import Device
+from tvmops.errors import TvmopsError
+from tvmops.schedules.cpu.generic_dot import GenericCpuDot
+from tvmops.schedules.cpu.packed_gemm import PackedGemm
+from tvmops.schedules.cuda.generic_dot import GenericCudaDot
+from tvmops.schedules.cuda.hopper_gemm import HopperGemm
+from tvmops.schedules.cuda.mma_gemm import MmaGemm
+from tvmops.schedules.family import Candidate, Family
+from tvmops.workload import Workload
+
+#: For each operator and kind of device: the most promising family first, the generic one last.
+FAMILIES: list[Family[Any, Any]] = [
+    PackedGemm(),
+    GenericCpuDot(),
+    HopperGemm(),
+    MmaGemm(),
+    GenericCudaDot(),
+]
+
+
+def named(name: str) -> Family[Any, Any] | None:
+    return next((family for family in FAMILIES if family.name == name), None)
+
+
+def space(workload: Workload, device: Device) -> list[Candidate]:
+    """Every kernel that can run the workload."""
+    return [
+        candidate
+        for family in _accepting(workload, device)
+        for config in family.configs
+        if (candidate := family.candidate(config, workload, device))
+    ]
+
+
+def defaults(workload: Workload, device: Device) -> list[Candidate]:
+    """Each family's default, from the most promising to the generic one."""
+    return [
+        candidate
+        for family in _accepting(workload, device)
+        if (candidate := family.candidate(family.default(workload, device), workload, device))
+    ]
+
+
+def _accepting(workload: Workload, device: Device) -> list[Family[Any, Any]]:
+    families = [
+        family
+        for family in FAMILIES
+        if (family.operator, family.kind) == (workload.operator, device.kind)
+        and family.variant(workload, device) is not None
+    ]
+    if not families:
+        raise TvmopsError(f"no kernel takes '{workload}' on {device}")
+    return families

@@ -1,0 +1,1 @@
+"""Families for NVIDIA GPUs."""

@@ -1,0 +1,77 @@
+"""dot's compute definition on plain CUDA cores: tiles in shared memory, sums in registers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvmops.device import Device
+from tvmops.ops import dot
+from tvmops.ops.dot import GemmLayout
+from tvmops.schedules.cuda.tiling import fits_int32, tile_features
+from tvmops.schedules.family import Family
+from tvmops.workload import Workload
+
+SIDE = 16  # a block is SIDE by SIDE threads
+
+
+@dataclass(frozen=True)
+class Config:
+    tile_m: int
+    tile_n: int
+    tile_k: int
+
+
+class GenericCudaDot(Family[GemmLayout, Config]):
+    name = "cuda.generic_dot"
+    revision = 1
+    operator = "dot"
+    kind = "cuda"
+    config_type = Config
+    choices = {"tile_m": (16, 64, 128), "tile_n": (16, 64, 128), "tile_k": (16, 32)}
+
+    def variant(self, workload: Workload, device: Device) -> GemmLayout:
+        return GemmLayout.of(workload, index="int32" if fits_int32(workload) else "int64")
+
+    def fits(self, config: Config, variant: GemmLayout, device: Device) -> bool:
+        return True
+
+    def default(self, workload: Workload, device: Device) -> Config:
+        return Config(tile_m=64, tile_n=64, tile_k=16)
+
+    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
+        return tile_features(config.tile_m, config.tile_n, workload, device)
+
+    def prim_func(self, config: Config, variant: GemmLayout, device: Device) -> Any:
+        from tvm.s_tir import Schedule
+
+        schedule = Schedule(dot.compute(variant))
+        total = schedule.get_sblock("total")
+        schedule.pad_einsum(total, [config.tile_m, config.tile_n, config.tile_k])
+        paddings = schedule.get_producers(total)
+        schedule.reverse_compute_inline(schedule.get_sblock("c"))
+
+        i, j, k = schedule.get_loops(total)
+        i_tile, i_thread, i = schedule.split(i, [None, SIDE, config.tile_m // SIDE])
+        j_tile, j_thread, j = schedule.split(j, [None, SIDE, config.tile_n // SIDE])
+        k_tile, k = schedule.split(k, [None, config.tile_k])
+        schedule.reorder(i_tile, j_tile, i_thread, j_thread, k_tile, k, i, j)
+        (store,) = schedule.get_consumers(total)
+        schedule.reverse_compute_at(store, j_thread)
+        schedule.set_scope(total, 0, "local")
+
+        for padding in paddings:
+            schedule.compute_at(padding, k_tile)
+            schedule.set_scope(padding, 0, "shared")
+            schedule.storage_align(padding, 0, axis=0, factor=8, offset=4)
+            elements = schedule.fuse(*schedule.get_loops(padding)[-2:])
+            passes, y, x = schedule.split(elements, [None, SIDE, SIDE])
+            schedule.unroll(passes)
+            schedule.bind(y, "threadIdx.y")
+            schedule.bind(x, "threadIdx.x")
+
+        for loop in (k, i, j):
+            schedule.unroll(loop)
+        schedule.bind(schedule.fuse(i_tile, j_tile), "blockIdx.x")
+        schedule.bind(i_thread, "threadIdx.y")
+        schedule.bind(j_thread, "threadIdx.x")
+        schedule.decompose_reduction(total, k_tile)
+        return schedule.mod["main"]

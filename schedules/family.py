@@ -1,0 +1,109 @@
+"""A family is a way of writing a kernel; a candidate is one member of it.
+
+The calling process reads these declarations, so a family imports TVM only inside `prim_func`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from tvmops.device import Device, Kind
+from tvmops.workload import ITEM_BYTES, Shape, Workload
+
+Variant = TypeVar("Variant")
+Config = TypeVar("Config")
+
+
+class Family(ABC, Generic[Variant, Config]):
+    name: str
+    revision: int  # raise it when the generated code changes: older records become stale
+    operator: str
+    kind: Kind
+    config_type: type[Config]
+    choices: Mapping[str, Sequence[int]]  # the values of each of the config's fields
+    pipeline = "s_tir"  # TVM's lowering pipeline
+
+    @abstractmethod
+    def variant(self, workload: Workload, device: Device) -> Variant | None:
+        """What the binary fixes of this workload, or None if the family does not take it."""
+
+    @abstractmethod
+    def fits(self, config: Config, variant: Variant, device: Device) -> bool: ...
+
+    @abstractmethod
+    def default(self, workload: Workload, device: Device) -> Config: ...
+
+    @abstractmethod
+    def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
+        """The kernel. It takes the inputs, the output, then the workspace if it has one."""
+
+    def alignment(self, workload: Workload, variant: Variant) -> int:
+        """The operands' addresses must be multiples of this many bytes."""
+        return ITEM_BYTES[workload.dtype]
+
+    def workspace(self, workload: Workload) -> Shape | None:
+        """The shape of the float32 scratch array that the kernel needs, in any state."""
+        return None
+
+    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
+        """What the cost model should know besides the config and the shapes."""
+        return {}
+
+    @functools.cached_property
+    def configs(self) -> list[Config]:
+        return [
+            self.config_type(**dict(zip(self.choices, values, strict=True)))
+            for values in itertools.product(*self.choices.values())
+        ]
+
+    def read_config(self, fields: Mapping[str, int]) -> Config | None:
+        """The config that a log spells so, or None if the family has none such."""
+        known = fields.keys() == self.choices.keys() and all(
+            value in self.choices[name] for name, value in fields.items()
+        )
+        return self.config_type(**fields) if known else None
+
+    def candidate(self, config: Config, workload: Workload, device: Device) -> Candidate | None:
+        variant = self.variant(workload, device)
+        if variant is None or not self.fits(config, variant, device):
+            return None
+        return Candidate(self, config, variant, device)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)  # a family is the same after its trip to a worker
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One binary. It serves every workload of its variant."""
+
+    family: Family[Any, Any]
+    config: Any
+    variant: Any
+    device: Device
+
+    @property
+    def fields(self) -> dict[str, int]:
+        return dataclasses.asdict(self.config)
+
+    def prim_func(self) -> Any:
+        return self.family.prim_func(self.config, self.variant, self.device)
+
+    def __str__(self) -> str:
+        return spell_config(self.family.name, self.fields)
+
+
+def spell_config(family: str, fields: Mapping[str, int]) -> str:
+    return " ".join([family, *(f"{name}={value}" for name, value in fields.items())])

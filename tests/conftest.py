@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tvmops import device, folders, frameworks
+from tvmops.runtime import dispatch
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not device.gpus():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def log_dir(request, tmp_path, monkeypatch):
+    """Each test starts with no logs. All share one kernel cache, apart from the user's."""
+    monkeypatch.setenv("TVMOPS_LOG_DIR", str(tmp_path / "logs"))
+    monkeypatch.setenv("TVMOPS_CACHE_DIR", str(request.config.cache.mkdir("kernels")))
+    monkeypatch.delenv("TVMOPS_MODE", raising=False)
+    monkeypatch.setattr(folders, "SHIPPED_LOGS", tmp_path / "shipped")
+    dispatch.forget()
+    dispatch.counters.clear()
+    return tmp_path / "logs"
+
+
+@pytest.fixture(
+    params=[
+        ("numpy", "cpu"),
+        ("torch", "cpu"),
+        ("mxnet", "cpu"),
+        ("mxnet.np", "cpu"),
+        pytest.param(("torch", "cuda"), marks=pytest.mark.gpu),
+        pytest.param(("mxnet", "cuda"), marks=pytest.mark.gpu),
+    ],
+    ids="-".join,
+)
+def front(request):
+    from tests.support import Front
+
+    name, kind = request.param
+    if name.partition(".")[0] not in frameworks.installed():
+        pytest.skip(f"{name} is not installed")
+    front = Front(name, kind)
+    if not front.framework.reaches(front.device):
+        pytest.skip(f"{name} does not reach {front.device}")
+    with front.scope():
+        yield front

@@ -1,0 +1,118 @@
+"""What many tests need: arrays in any framework, made-up records, and fresh processes."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+
+import ml_dtypes  # noqa: F401
+import numpy as np
+
+import tvmops
+from tvmops import device, frameworks, log, schedules
+from tvmops.ops.dot import DOT
+from tvmops.records import Comparison, Race, Record, Settings
+from tvmops.runtime import dispatch
+from tvmops.worker import child_environment
+from tvmops.workload import EPSILON
+
+DTYPES = ["float32", "float16", "bfloat16"]
+FLAGS = [(), ("transpose_a",), ("transpose_b",), ("transpose_a", "transpose_b")]
+
+
+class Front:
+    """One kind of array on one device."""
+
+    def __init__(self, name, kind="cpu"):
+        self.name, self.device = name, device.find(kind, 0)
+        self.framework = frameworks.load(name.partition(".")[0])
+
+    def scope(self):
+        if self.name == "mxnet.np":
+            return sys.modules["mxnet"].util.np_shape(True)
+        return contextlib.nullcontext()
+
+    def array(self, values, dtype="float32"):
+        array = self.framework.from_numpy(np.asarray(values).astype(dtype), self.device)
+        return array.as_np_ndarray() if self.name == "mxnet.np" else array
+
+    def random(self, *shape, dtype="float32", seed=0):
+        return self.array(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
+
+    def values(self, array):
+        return self.framework.to_numpy(array).astype(np.float64)
+
+
+def exact_dot(a, b, transpose_a=False, transpose_b=False):
+    return np.tensordot(a, b, ([0 if transpose_a else -1], [-1 if transpose_b else 0]))
+
+
+def assert_is_product(result, a, b, dtype="float32", **flags):
+    """All are float64. One rounding of the result is allowed, and float32's error in the sums."""
+    exact = exact_dot(a, b, **flags)
+    tolerance = 1e-6 * exact_dot(abs(a), abs(b), **flags) + EPSILON[dtype] * (abs(exact) + 1e-4)
+    assert result.size == exact.size
+    assert (abs(result.reshape(exact.shape) - exact) <= tolerance).all()
+
+
+def calls(path):
+    return sum(paths[path] for paths in tvmops.stats().values())
+
+
+def make_record(workload, where=None, comparisons=(), **changes):
+    where = where or device.cpu()
+    candidate = schedules.defaults(workload, where)[0]
+    fields = {
+        "format": 1,
+        "kind": "winner",
+        "workload": str(workload),
+        "device": where.name,
+        "arch": where.arch,
+        "family": candidate.family.name,
+        "revision": candidate.family.revision,
+        "config": candidate.fields,
+        "tvm": "0",
+        "date": "2026-01-01",
+        "kernel_us": 10.0,
+        "comparisons": tuple(comparisons),
+    }
+    return Record(**fields | changes)
+
+
+def make_comparison(framework, settings, noise=0.0, error=0.0, version="0", **speedups):
+    races = {clock: Race(10.0, 10.0 * speedup, noise) for clock, speedup in speedups.items()}
+    return Comparison(framework, version, settings, error, 0.0, races)
+
+
+def log_a_race(a, b, *, flags=(), changes=None, **race):
+    """Make the log say how the default kernel did on these arrays; by default, that it won."""
+    options = tuple(flag in flags for flag in DOT.flags)
+    framework, call = frameworks.describe_call(DOT, (a, b), options, None)
+    settings = Settings(*framework.conditions(call)[:2])
+    comparison = make_comparison(framework.name, settings, **(race or {"waited": 2, "kernel": 2}))
+    where = device.find(call.kind, call.index)
+    record = make_record(call.workload, where, [comparison], **(changes or {}))
+    log.append(log.path_for(where), [record])
+    dispatch.forget()
+    return record
+
+
+def start_python(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        env=child_environment() | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_script(source, **environment):
+    """In a new process, which must exit normally. Returns its stdout and its stderr."""
+    process = start_python("-c", textwrap.dedent(source), **environment)
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output, errors

@@ -1,0 +1,3 @@
+from tvmops.cli import main
+
+main(prog_name="tvmops")

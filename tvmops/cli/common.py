@@ -1,0 +1,113 @@
+"""Options and output that the commands share."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from rich import progress
+from rich.console import Console, RenderableType
+
+from tvmops import frameworks, parsing
+from tvmops.bench.suites import SUITES
+from tvmops.device import Kind
+from tvmops.targets import parse_target
+from tvmops.workload import Workload
+
+Command = Callable[..., None]
+_PIPED_WIDTH = 240  # so that a saved table has one line for each row
+
+framework_option = click.option(
+    "--framework",
+    type=click.Choice(frameworks.NAMES, case_sensitive=False),
+    help="Only this one. By default, every installed framework that reaches the device.",
+)
+
+
+def target_options(command: Command) -> Command:
+    """Gives the command a `target`. The shell splits an unquoted one, so -arch is an option too."""
+
+    @click.option("--target", help="'cuda', 'cuda -arch=sm_120' or 'llvm'. Default: this machine.")
+    @click.option("-arch", "--arch", hidden=True)
+    @click.option("-mcpu", "--mcpu", hidden=True)
+    @functools.wraps(command)
+    def with_target(target: str | None, arch: str | None, mcpu: str | None, **rest: Any) -> None:
+        if arch is not None:
+            target = f"{target or 'cuda'} -arch={arch}"
+        if mcpu is not None:
+            target = f"{target or 'llvm'} -mcpu={mcpu}"
+        command(target=parse_target(target), **rest)
+
+    return with_target
+
+
+@dataclass(frozen=True)
+class Selection:
+    workloads: list[Workload]
+    suites: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.workloads or self.suites)
+
+    def on(self, kind: Kind) -> list[Workload]:
+        suites = self.suites if self else ["standard"]
+        named = [workload for suite in suites for workload in SUITES[suite][kind]]
+        return list(dict.fromkeys(self.workloads + named))
+
+
+def workload_options(command: Command) -> Command:
+    """Gives the command a `selection`."""
+
+    @click.argument("words", metavar="[WORKLOAD]...", nargs=-1)
+    @click.option("--suite", "suites", multiple=True, type=click.Choice(list(SUITES)))
+    @click.option("--file", "files", multiple=True, type=Path, help="Workloads, one to a line.")
+    @functools.wraps(command)
+    def with_selection(
+        words: tuple[str, ...], suites: tuple[str, ...], files: tuple[Path, ...], **rest: Any
+    ) -> None:
+        workloads = parsing.parse_arguments(words)
+        workloads += [workload for file in files for workload in parsing.read_workloads(file)]
+        command(selection=Selection(workloads, suites), **rest)
+
+    return with_selection
+
+
+def show(*parts: RenderableType) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[float, str], None]]:
+    """On stderr. Where that is no terminal, a line whenever the subject changes."""
+    console = Console(stderr=True)
+    columns = (
+        progress.BarColumn(20),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    # Seldom redrawn: drawing takes a core from whatever is being timed.
+    bar = progress.Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=1,
+        disable=not console.is_terminal,
+    )
+    task, subjects = bar.add_task("", total=1), [""]
+
+    def report(done: float, doing: str) -> None:
+        bar.update(task, completed=done, description=doing)
+        subject = doing.partition(":")[0]
+        if not console.is_terminal and subject != subjects[-1]:
+            click.echo(f"[{done:4.0%}] {doing}", err=True)
+        subjects[-1] = subject
+
+    with bar:
+        yield report

@@ -1,0 +1,36 @@
+"""`tvmops explain`."""
+
+from dataclasses import replace
+
+import click
+
+from tvmops import parsing
+from tvmops.cli import common
+from tvmops.errors import TvmopsError
+from tvmops.runtime import modes, policy
+from tvmops.targets import Target
+from tvmops.tuning import arena
+from tvmops.tuning.pools import framework_workers
+
+
+@click.command()
+@click.argument("words", metavar="WORKLOAD", nargs=-1, required=True)
+@common.target_options
+@common.framework_option
+def explain(words: tuple[str, ...], target: Target, framework: str | None) -> None:
+    """Say which path a call of the workload takes from each framework, and why."""
+    workloads, device, mode = parsing.parse_arguments(words), target.find(), modes.current()
+    with framework_workers(device, framework) as workers:
+        if not workers:
+            raise TvmopsError(f"no installed framework can use {device}")
+        for workload in workloads:
+            common.show(f"{workload} on {device}")
+            for worker in workers:
+                callers = {worker.name: worker.run(arena.caller, workload, device)}
+                if device.kind == "cuda" and worker.name == "torch":
+                    callers["torch, in a CUDA graph"] = replace(callers["torch"], capturing=True)
+                for name, caller in callers.items():
+                    choice = policy.choose(workload, device, caller, mode)
+                    common.show(f"  {name}: {choice.explanation().path}, because {choice.reason}")
+                    if choice.candidate:
+                        common.show(f"    {choice.candidate}")

@@ -1,0 +1,134 @@
+"""`tvmops tune`."""
+
+import contextlib
+
+import click
+
+from tvmops import log, parsing, schedules
+from tvmops.bench.report import new_table, spell_speedup, spell_us
+from tvmops.cli import common
+from tvmops.device import Device
+from tvmops.errors import InputError, TvmopsError
+from tvmops.records import Record
+from tvmops.runtime import policy
+from tvmops.schedules.family import spell_config
+from tvmops.targets import Target, parse_target
+from tvmops.tuning.pools import Builders
+from tvmops.workload import Workload
+
+
+@click.command()
+@common.workload_options
+@common.target_options
+@common.framework_option
+@click.option("--budget", help="For the whole command, such as 90s or 5m.")
+@click.option("--refresh", is_flag=True, help="Verify and time logged configs, without searching.")
+@click.option("--compile-only", is_flag=True, help="Build to machine code; needs no such device.")
+@click.option("--space", metavar="ARCH", help="Try only kernels that this GPU could run too.")
+def tune(
+    selection: common.Selection,
+    target: Target,
+    framework: str | None,
+    budget: str | None,
+    refresh: bool,
+    compile_only: bool,
+    space: str | None,
+) -> None:
+    """Find the fastest kernel for each workload, and time it against the framework.
+
+    A workload is written like 'dot 1024x512 512x256 float16'. With none, the standard suite is
+    tuned. An interrupted run resumes where it stopped.
+    """
+    from tvmops.tuning import tuner  # XGBoost takes a second to import
+
+    seconds = parsing.parse_duration(budget) if budget is not None else None
+    if space and target.kind != "cuda":
+        raise InputError("--space is for GPUs")
+    other_gpu = parse_target(f"cuda -arch={space}").nominal() if space else None
+    if compile_only:
+        _compile(selection.on(target.kind), target.nominal())
+        return
+
+    device = target.find()
+    workloads = (
+        _logged_workloads(device) if refresh and not selection else selection.on(device.kind)
+    )
+    seconds = seconds or tuner.default_budget(len(workloads))
+    common.show(f"Tuning {len(workloads)} workload(s) on {device}: at most about {seconds:.0f} s.")
+    request = tuner.Request(workloads, device, seconds, framework, None, refresh, other_gpu)
+    try:
+        with common.progress_bar() as report:
+            outcomes = tuner.run_tuner(request, report)
+    except KeyboardInterrupt:
+        raise TvmopsError("interrupted; the same command resumes from the logged trials") from None
+
+    if winners := [outcome.winner for outcome in outcomes if outcome.winner]:
+        show_winners(winners)
+        common.show(f"Logged in {log.path_for(device)}")
+    for outcome in outcomes:
+        if not (outcome.winner or outcome.failure):
+            common.show(f"Not reached within the budget: {outcome.workload}")
+    if failures := [f"{each.workload}: {each.failure}" for each in outcomes if each.failure]:
+        raise TvmopsError("\n".join(failures))
+
+
+def show_winners(winners: list[Record]) -> None:
+    text = ["workload", "kernel", "against", "calls run", "graphs run"]
+    table = new_table(text, ["kernel µs", "call\nspeed-up", "graph\nspeed-up"])
+    for record in winners:
+        subject = record.workload, spell_config(record.family, record.config)
+        dtype = parsing.parse_workload(record.workload).dtype
+        if not record.comparisons:
+            table.add_row(*subject, "no framework", "", "", spell_us(record.kernel_us))
+        for comparison in record.comparisons:
+            races = [comparison.deciding_race(capturing) for capturing in (False, True)]
+            paths = [
+                race and ("tuned" if race.won and comparison.is_accurate(dtype) else "fallback")
+                for race in races
+            ]
+            table.add_row(
+                *subject,
+                f"{comparison.framework} {comparison.version}, {comparison.settings}",
+                *(path or "-" for path in paths),
+                spell_us(record.kernel_us),
+                *(spell_speedup(race.speedup if race else None) for race in races),
+            )
+            subject = "", ""
+    common.show(table)
+    if not all(record.comparisons for record in winners):
+        common.show(
+            "Mode auto uses a kernel once it has beaten the caller's framework, or where that has "
+            "no such operator. Install the framework, then run `tvmops tune --refresh`."
+        )
+
+
+def _logged_workloads(device: Device) -> list[Workload]:
+    logged = [
+        workload
+        for text, records in policy.winners().items()
+        for workload in [parsing.parse_workload(text)]
+        if any(policy.candidate_of(record, workload, device) for record in records)
+    ]
+    if not logged:
+        raise TvmopsError(f"the logs hold nothing to refresh on {device}")
+    return logged
+
+
+def _compile(workloads: list[Workload], device: Device) -> None:
+    candidates = dict.fromkeys(
+        (workload, candidate)
+        for workload in workloads
+        for candidate in schedules.defaults(workload, device)
+    )
+    numbers = ["registers", "shared bytes", "spilled bytes", "code bytes"]
+    table = new_table(["workload", f"default kernel for {device.arch}"], numbers)
+    distinct = {candidate for _, candidate in candidates}
+    with contextlib.closing(Builders(len(distinct))) as builders, common.progress_bar() as report:
+        builds = {candidate: builders.inspect(candidate) for candidate in distinct}
+        for done, (workload, candidate) in enumerate(candidates):
+            report(done / len(candidates), f"{workload}: compiling")
+            used = builds[candidate].result()
+            sizes = used.registers, used.shared_bytes, used.spilled_bytes, used.code_bytes
+            cells = ("-" if size is None else f"{size:,}" for size in sizes)
+            table.add_row(str(workload), str(candidate), *cells)
+    common.show(table, "Nothing was run, timed or logged.")

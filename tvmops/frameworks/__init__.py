@@ -1,0 +1,71 @@
+"""The adapters, each imported when its first array arrives."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Iterable
+
+from tvmops.errors import InputError
+from tvmops.frameworks.framework import Array, Arrays, Call, Framework
+from tvmops.ops.operator import Operator
+from tvmops.workload import spell_shape
+
+NAMES = ("mxnet", "torch", "numpy")
+
+by_type: dict[type, Framework] = {}
+
+
+def installed() -> list[str]:
+    return [name for name in NAMES if importlib.util.find_spec(name)]
+
+
+@functools.cache
+def load(name: str) -> Framework:
+    adapter: Framework = importlib.import_module(f"{__name__}.{name}_adapter").ADAPTER
+    return adapter
+
+
+def describe_call(
+    operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array
+) -> tuple[Framework, Call]:
+    """Check that the arrays belong together, and say what is asked of them."""
+    named = dict(zip(operator.operands, arrays, strict=True)) | (
+        {} if out is None else {"out": out}
+    )
+    owners = {name: _owner(name, array) for name, array in named.items()}
+    flavours = [owners[name].flavour(array) for name, array in named.items()]
+    _require_equal("kind of array", TypeError, named, flavours)
+    framework = by_type[type(arrays[0])] = owners[operator.operands[0]]
+    flags = tuple(flag for flag, value in zip(operator.flags, options, strict=True) if value)
+    known = operator.name, flags, type(arrays[0]), out is not None
+
+    described = [found for array in named.values() if (found := framework.describe(array))]
+    if not described:
+        return framework, Call(*known)
+    _require_equal("dtype", TypeError, named, [each.dtype for each in described])
+    devices = [f"{each.kind}:{each.device_index}" for each in described]
+    _require_equal("device", InputError, named, devices)
+    shapes = tuple(each.shape for each in described[: len(arrays)])
+    _, dtype, kind, index = described[0]
+    workload = operator.workload(shapes, dtype, flags)
+    result = framework.result_shape(arrays[0], operator.result_shape(shapes, flags))
+    if out is not None and described[-1].shape != result:
+        given = spell_shape(described[-1].shape)
+        raise InputError(f"out is {given}, but the result is {spell_shape(result)}")
+    return framework, Call(*known, workload, shapes, result, dtype, kind, index)
+
+
+def _owner(name: str, value: object) -> Framework:
+    packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+    for package in NAMES:
+        if package in packages and load(package).flavour(value):
+            return load(package)
+    raise TypeError(f"{name} must be an MXNet, PyTorch or NumPy array, not {type(value).__name__}")
+
+
+def _require_equal(
+    what: str, error: type[Exception], names: Iterable[str], values: list[str]
+) -> None:
+    if len(set(values)) > 1:
+        each = ", ".join(f"{name} is {value}" for name, value in zip(names, values, strict=True))
+        raise error(f"the arrays must share one {what}, but {each}")

@@ -1,0 +1,30 @@
+"""dot through a framework's product of two matrices, for frameworks whose views cost nothing."""
+
+from collections.abc import Callable
+
+from tvmops.frameworks.framework import Array, Arrays, Call, Runner
+from tvmops.ops.dot import Gemm, GemmLayout
+
+
+def dot_of_matrices(call: Call, multiply: Callable[..., Array]) -> Runner:
+    assert call.workload
+    a_shape, b_shape = call.workload.shapes
+    gemm, layout = Gemm.of(call.workload), GemmLayout.of(call.workload)
+    are_matrices = call.shapes == call.workload.shapes
+
+    def multiply_plain(arrays: Arrays, out: Array) -> Array:
+        return multiply(*arrays) if out is None else multiply(*arrays, out=out)
+
+    def multiply_views(arrays: Arrays, out: Array) -> Array:
+        a, b = arrays
+        if a.ndim != 2:
+            a = a.reshape(a_shape)
+        if b.ndim != 2:
+            b = b.reshape(b_shape)
+        a, b = a.T if layout.transpose_a else a, b.T if layout.transpose_b else b
+        if out is not None:
+            multiply(a, b, out=out.reshape(gemm.m, gemm.n))
+            return out
+        return multiply(a, b) if are_matrices else multiply(a, b).reshape(call.result_shape)
+
+    return multiply_plain if are_matrices and not call.flags else multiply_views

@@ -1,0 +1,112 @@
+"""MXNet's C interface, for 1.9 and 2.0. Its Python properties cost microseconds each."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_int64, c_void_p
+from typing import Any
+
+from tvmops.errors import TvmopsError
+from tvmops.runtime import glue
+from tvmops.runtime.launch import Launch
+from tvmops.workload import Shape
+
+DTYPES = {0: "float32", 1: "float64", 2: "float16", 3: "uint8", 4: "int32", 5: "int8", 6: "int64"}
+DTYPES |= {7: "bool", 8: "int16", 9: "uint16", 10: "uint32", 11: "uint64", 12: "bfloat16"}
+DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 5: "cpu"}  # 3 is pinned memory and 5 shared
+
+_Extents = ctypes.POINTER(c_int64)
+
+
+class Engine:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+
+    def _find(self, *names: str) -> Any:
+        """The first of these functions that this version has, or None."""
+        return next((self._library[name] for name in names if hasattr(self._library, name)), None)
+
+    def _check(self, status: int) -> None:
+        if status:
+            self._library.MXGetLastError.restype = ctypes.c_char_p
+            raise TvmopsError(self._library.MXGetLastError().decode(errors="replace"))
+
+    @functools.cached_property
+    def inspect(self) -> Callable[[c_void_p], tuple[int, ...]]:
+        """A function from a handle to its dtype flag, device type, device id and extents."""
+        get_shape = self._find("MXNDArrayGetShapeEx64", "MXNDArrayGetShape64")
+        get_dtype, get_context = self._find("MXNDArrayGetDType"), self._find("MXNDArrayGetContext")
+
+        def inspect(handle: c_void_p) -> tuple[int, ...]:
+            rank, extents, dtype, kind, index = c_int(), _Extents(), c_int(), c_int(), c_int()
+            if status := get_shape(handle, byref(rank), byref(extents)):
+                self._check(status)
+            get_dtype(handle, byref(dtype))
+            get_context(handle, byref(kind), byref(index))
+            return dtype.value, kind.value, index.value, *extents[: rank.value]
+
+        return inspect
+
+    def allocator(self, shape: Shape, dtype: str, kind: str, index: int) -> Callable[[], c_void_p]:
+        """A function that makes a new array. Its memory is taken when the engine first needs it."""
+        create = self._find("MXNDArrayCreateEx64", "MXNDArrayCreate64")
+        flag = next(flag for flag, name in DTYPES.items() if name == dtype)
+        extents, device_type = (c_int64 * len(shape))(*shape), 2 if kind == "cuda" else 1
+
+        def allocate() -> c_void_p:
+            handle = c_void_p()
+            self._check(create(extents, len(shape), device_type, index, 1, flag, byref(handle)))
+            return handle
+
+        return allocate
+
+    def pusher(self, launch: Launch) -> Callable[[Sequence[int]], None]:
+        """A function that queues the launch on the arrays with these handles."""
+        bridge, entry_points = glue.library().tvmops_mxnet_push, self._entry_points
+
+        def push(handles: Sequence[int]) -> None:
+            if error := bridge(entry_points, launch.pointer, launch.pack(*handles)):
+                raise TvmopsError(error.decode(errors="replace"))
+
+        return push
+
+    @functools.cached_property
+    def _entry_points(self) -> "ctypes.Array[c_void_p]":
+        """`Engine` in native/mxnet_bridge.cc."""
+        required = ["MXEnginePushSyncND", "MXShallowCopyNDArray", "MXNDArrayCreateNone"]
+        required += ["MXNDArrayFree", "MXNDArrayToDLPack", "MXGetLastError"]
+        if missing := [name for name in required if not self._find(name)]:
+            raise TvmopsError(f"this MXNet lacks {', '.join(missing)}")
+        functions = [
+            *map(self._find, required),
+            self._find("_ZNK5mxnet7NDArray15Reorder2DefaultEv"),
+            self._find(
+                "_ZN5mxnet7NDArray20InvalidateMKLDNNDataEv",
+                "_ZN5mxnet7NDArray18InvalidateDNNLDataEv",
+            ),
+        ]
+        return (c_void_p * len(functions))(*(ctypes.cast(each, c_void_p) for each in functions))
+
+    def threads(self) -> int:
+        """The size of the engine's OpenMP team."""
+        return _count_threads(self._library, os.getpid())
+
+
+def storage_of(handle: c_void_p) -> int:
+    """Equal for views of one array, which the engine orders as one variable.
+
+    The C interface cannot tell. An NDArray's first member is the pointer to its storage.
+    """
+    return c_void_p.from_address(handle.value or 0).value or 0
+
+
+@functools.cache
+def _count_threads(library: ctypes.CDLL, process: int) -> int:
+    instance = library["_ZN5mxnet6engine6OpenMP3GetEv"]
+    instance.restype = c_void_p
+    count = library["_ZNK5mxnet6engine6OpenMP28GetRecommendedOMPThreadCountEb"]
+    # Ask from a new thread, as the engine's are: this one's count may have been set by PyTorch.
+    with ThreadPoolExecutor(1) as new_thread:
+        return int(new_thread.submit(count, c_void_p(instance()), 1).result())

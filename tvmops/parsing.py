@@ -1,0 +1,85 @@
+"""What users type: workloads, workload files and durations."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tvmops.errors import InputError
+from tvmops.ops import OPERATORS
+from tvmops.workload import ITEM_BYTES, Workload
+
+_DTYPE_ALIASES = {
+    **dict.fromkeys(["fp32", "f32", "float"], "float32"),
+    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    "bf16": "bfloat16",
+}
+_SHAPE = re.compile(r"[0-9]{1,18}(x[0-9]{1,18})*")
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(s|sec|m|min|h)?")
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
+
+
+def parse_workload(text: str) -> Workload:
+    spaced_shapes = r"(?<=[0-9])\s*[x×*]\s*(?=[0-9])"
+    name, *words = re.sub(spaced_shapes, "x", text.lower()).split() or [""]
+    if name not in OPERATORS:
+        raise InputError(f"unknown operator {name!r}; the operators are {', '.join(OPERATORS)}")
+    operator = OPERATORS[name]
+    count = len(operator.operands)
+    if len(words) <= count:
+        example = "dot 1024x512 512x256 float16"
+        raise InputError(f"{name} needs {count} shapes and a dtype, as in '{example}'")
+    for word in words[:count]:
+        if not _SHAPE.fullmatch(word):
+            raise InputError(f"{word!r} is not a shape such as 1024x512")
+    shapes = tuple(tuple(map(int, word.split("x"))) for word in words[:count])
+    dtype = _DTYPE_ALIASES.get(words[count], words[count])
+    if dtype not in ITEM_BYTES:
+        raise InputError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(ITEM_BYTES)}")
+
+    chosen = {}
+    for word in words[count + 1 :]:
+        flag, _, value = word.partition("=")
+        if flag not in operator.flags:
+            raise InputError(f"{name} has no option {flag!r}, only {', '.join(operator.flags)}")
+        if value not in ("", "true", "false", "1", "0"):
+            raise InputError(f"{flag} must be true or false, not {value!r}")
+        chosen[flag] = value not in ("false", "0")
+    return operator.workload(shapes, dtype, tuple(filter(chosen.get, operator.flags)))
+
+
+def parse_arguments(arguments: Sequence[str]) -> list[Workload]:
+    """Workloads on a command line, quoted or not: each begins at an operator's name."""
+    groups: list[list[str]] = []
+    for argument in arguments:
+        if not groups or " " in argument or argument.lower() in OPERATORS:
+            groups.append([])
+        groups[-1].append(argument)
+    return [parse_workload(" ".join(group)) for group in groups]
+
+
+def read_workloads(path: Path) -> list[Workload]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    workloads = []
+    for number, line_text in enumerate(lines, start=1):
+        if text := line_text.partition("#")[0].strip():
+            try:
+                workloads.append(parse_workload(text))
+            except InputError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+    if not workloads:
+        raise InputError(f"{path} holds no workload")
+    return workloads
+
+
+def parse_duration(text: str) -> float:
+    found = _DURATION.fullmatch(text.strip().lower())
+    seconds = float(found[1]) * _SECONDS_IN[(found[2] or "s")[0]] if found else 0
+    if not 0 < seconds < 1e6:
+        raise InputError(f"{text!r} is not a duration such as 90s, 5m or 1h")
+    return seconds

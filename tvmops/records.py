@@ -1,0 +1,88 @@
+"""One line of a tuning log. docs/logs.md describes the format."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tvmops import schedules
+from tvmops.device import Device
+from tvmops.workload import EPSILON
+
+FORMAT = 1
+MARGIN = 0.03  # by which a kernel must beat the framework
+
+Microseconds = Annotated[float, Meta(gt=0)]
+#: GPU time under a CUDA graph; wall time of calls issued back to back; and with a wait after each.
+Clock = Literal["kernel", "queued", "waited"]
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """What, in a framework's state, changes the speed of its operators."""
+
+    threads: int = 0  # on a CPU
+    precision: str = ""  # empty for the framework's default
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}" if self.threads else ""
+        return ", ".join(filter(None, [threads, self.precision])) or "default settings"
+
+
+class Race(Struct, frozen=True):
+    """Our time and the framework's, from one interleaved run."""
+
+    tuned_us: Microseconds
+    native_us: Microseconds
+    noise: Annotated[float, Meta(ge=0)]  # relative, of the ratio
+
+    @property
+    def speedup(self) -> float:
+        return self.native_us / self.tuned_us
+
+    @property
+    def won(self) -> bool:
+        return self.speedup > 1 + max(MARGIN, self.noise)
+
+
+class Comparison(Struct, frozen=True):
+    framework: str
+    version: str
+    settings: Settings
+    tuned_error: float
+    native_error: float
+    races: dict[Clock, Race]
+
+    def deciding_race(self, capturing: bool) -> Race | None:
+        """Eager callers may queue or wait, so their worse clock decides."""
+        races = [race for clock, race in self.races.items() if (clock == "kernel") == capturing]
+        return min(races, key=lambda race: (race.won, race.speedup), default=None)
+
+    def is_accurate(self, dtype: str) -> bool:
+        return self.tuned_error <= max(2 * self.native_error, EPSILON[dtype])
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    format: Literal[1]
+    kind: Literal["trial", "winner"]  # trials only guide and resume the search
+    workload: str
+    device: str
+    arch: str
+    family: str
+    revision: int
+    config: dict[str, int]
+    tvm: str
+    date: str
+    threads: int = 0
+    source_hash: str = ""
+    kernel_us: Microseconds | None = None
+    error: float | None = None
+    failure: str = ""
+    comparisons: tuple[Comparison, ...] = ()
+
+    def staleness(self, device: Device) -> str:
+        """Why the record does not hold on this device today; empty if it does."""
+        if (self.device, self.arch) != (device.name, device.arch):
+            return f"measured on {self.device} ({self.arch})"
+        family = schedules.named(self.family)
+        if family is None or family.revision != self.revision:
+            return f"measured with revision {self.revision} of {self.family}"
+        return ""

@@ -1,0 +1,63 @@
+"""Binaries on disk, named by a hash of what built them.
+
+Loading a truncated library kills the process, so each file ends with a checksum, which the dynamic
+loader ignores.
+"""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvmops import folders
+from tvmops.errors import TvmopsError
+
+_DIGEST_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class Binary:
+    path: Path
+    source_hash: str
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:_DIGEST_LENGTH]
+
+
+def digest_files(files: Iterable[Path]) -> str:
+    return digest(b"".join(file.read_bytes() for file in sorted(files)))
+
+
+def path_for(name: str, recipe: object) -> Path:
+    return folders.cache_dir() / f"{name}-{digest(repr(recipe).encode())}.so"
+
+
+def find(path: Path) -> Binary | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    body, checksum = content[:-_DIGEST_LENGTH], content[-_DIGEST_LENGTH:]
+    if digest(body).encode() != checksum:
+        return None
+    return Binary(path, body[-_DIGEST_LENGTH:].decode())
+
+
+def publish(path: Path, source_hash: str, write: Callable[[Path], object]) -> Binary:
+    """Have `write` make the file, then rename it into place, so that no reader sees a part."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            write(draft)
+            body = draft.read_bytes() + source_hash.encode()
+            draft.write_bytes(body + digest(body).encode())
+            draft.replace(path)
+    except OSError as error:
+        raise TvmopsError(
+            f"cannot write to the cache {path.parent} ({error.strerror}); "
+            "set TVMOPS_CACHE_DIR to a folder that can be written"
+        ) from error
+    return Binary(path, source_hash)

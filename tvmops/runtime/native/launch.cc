@@ -1,0 +1,145 @@
+// Loads kernels through TVM's C interface and runs them on a given stream or OpenMP team.
+#include "launch.h"
+
+#include <dlfcn.h>
+#include <omp.h>
+#include <pthread.h>
+#include <tvm/ffi/c_api.h>
+
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <string>
+
+extern "C" {
+int TVMFFIEnvSetStream(int32_t device_type, int32_t device_id, void* stream, void** previous);
+#pragma weak omp_pause_resource_all
+}
+
+namespace tvmops {
+
+struct Kernel {
+  TVMFFIObjectHandle function;
+  std::mutex first_launch;
+  std::atomic<uint64_t> ready_devices{0};
+};
+
+namespace {
+
+thread_local int team_size = 1;
+thread_local bool has_team = false;
+
+struct TaskGroup {  // TVMParallelGroupEnv
+  void* barrier;
+  int32_t size;
+};
+
+// Stands in for TVM's thread pool, which ignores taskset, hangs after a fork and competes with
+// the framework's threads. OpenMP's threads are the framework's own.
+int ParallelLaunch(int (*task)(int, TaskGroup*, void*), void* closure, int) {
+  if (team_size == 1) {
+    TaskGroup alone{nullptr, 1};
+    return task(0, &alone, closure);
+  }
+  has_team = true;
+  int failed = 0;
+#pragma omp parallel num_threads(team_size) reduction(| : failed)
+  {
+    TaskGroup group{nullptr, omp_get_num_threads()};
+    failed = task(omp_get_thread_num(), &group, closure);
+  }
+  return failed;
+}
+
+// A forked child would wait forever for its parent's team, even in the framework's own operators.
+void DisbandTeam() {
+  if (has_team && omp_pause_resource_all) omp_pause_resource_all(omp_pause_soft);
+  has_team = false;
+}
+const int kDisbandsBeforeFork = pthread_atfork(DisbandTeam, nullptr, nullptr);
+
+const char* TakeError() {
+  thread_local std::string message;
+  TVMFFIObjectHandle error = nullptr;
+  TVMFFIErrorMoveFromRaised(&error);
+  if (!error) return "a kernel's thread could not allocate its memory";
+  const TVMFFIByteArray& text = TVMFFIErrorGetCellPtr(error)->message;
+  message.assign(text.data, text.size);
+  TVMFFIObjectDecRef(error);
+  return message.c_str();
+}
+
+TVMFFIAny Argument(int32_t type, const void* value) {
+  TVMFFIAny argument{};
+  argument.type_index = type;
+  argument.v_ptr = const_cast<void*>(value);
+  return argument;
+}
+
+int CallGlobal(const char* name, TVMFFIAny* arguments, int count, TVMFFIAny* result) {
+  TVMFFIByteArray key{name, std::strlen(name)};
+  TVMFFIObjectHandle function;
+  return TVMFFIFunctionGetGlobal(&key, &function) ||
+         TVMFFIFunctionCall(function, arguments, count, result);
+}
+
+int Call(const Launch& launch, void* const* addresses) {
+  DLTensor tensors[kMaxOperands];
+  TVMFFIAny arguments[kMaxOperands], result{};
+  for (int i = 0; i < launch.count; ++i) {
+    const Operand& operand = launch.operands[i];
+    auto* shape = const_cast<int64_t*>(operand.shape);
+    tensors[i] = {addresses[i], launch.device, operand.rank, operand.dtype, shape, nullptr, 0};
+    arguments[i] = Argument(kTVMFFIDLTensorPtr, &tensors[i]);
+  }
+  return TVMFFIFunctionCall(launch.kernel->function, arguments, launch.count, &result);
+}
+
+// TVM publishes a device's function before it raises the function's shared-memory limit, so a
+// second thread must not launch it until the first launch is over.
+int CallOnGpu(const Launch& launch, void* const* addresses) {
+  Kernel& kernel = *launch.kernel;
+  const uint64_t device = uint64_t{1} << launch.device.device_id;
+  if (kernel.ready_devices & device) return Call(launch, addresses);
+  std::lock_guard<std::mutex> lock(kernel.first_launch);
+  int status = Call(launch, addresses);
+  kernel.ready_devices |= device;
+  return status;
+}
+
+}  // namespace
+}  // namespace tvmops
+
+using namespace tvmops;
+
+// Kernels stay loaded for the life of the process: an engine may hold launches at any time.
+extern "C" const char* tvmops_load(const char* path, Kernel** kernel) {
+  TVMFFIAny file = Argument(kTVMFFIRawStr, path), module{}, function{};
+  if (CallGlobal("ffi.ModuleLoadFromFile", &file, 1, &module)) return TakeError();
+  TVMFFIAny query[] = {module, Argument(kTVMFFIRawStr, "main"), Argument(kTVMFFIBool, nullptr)};
+  if (CallGlobal("ffi.ModuleGetFunction", query, 3, &function)) return TakeError();
+  if (void* slot = dlsym(dlopen(path, RTLD_LAZY), "__TVMBackendParallelLaunch")) {
+    *static_cast<decltype(&ParallelLaunch)*>(slot) = ParallelLaunch;
+  }
+  *kernel = new Kernel{function.v_ptr};
+  return nullptr;
+}
+
+extern "C" const char* tvmops_launch(const Launch* launch, void* const* addresses, void* stream) {
+  if (launch->device.device_type == kDLCPU) {
+    team_size = launch->threads;
+    return Call(*launch, addresses) ? TakeError() : nullptr;
+  }
+  void* previous;
+  TVMFFIEnvSetStream(kDLCUDA, launch->device.device_id, stream, &previous);
+  const char* error = CallOnGpu(*launch, addresses) ? TakeError() : nullptr;
+  TVMFFIEnvSetStream(kDLCUDA, launch->device.device_id, previous, nullptr);
+  return error;
+}
+
+// For CPU kernels: how many threads to share the work among, if at most `useful` would pay.
+// The team itself is whole or absent, because OpenMP ends the threads that a smaller one omits.
+extern "C" int64_t tvmops_limit_threads(int64_t useful) {
+  if (useful <= 1) return team_size = 1;
+  return useful < team_size ? useful : team_size;
+}

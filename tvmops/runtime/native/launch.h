@@ -1,0 +1,36 @@
+// Running a compiled kernel on raw addresses. Every framework's calls end here.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstdint>
+
+namespace tvmops {
+
+constexpr int kMaxOperands = 8;
+constexpr int kMaxRank = 5;
+
+struct Kernel;
+
+// These two are mirrored in tvmops/runtime/launch.py.
+struct Operand {
+  int64_t shape[kMaxRank];
+  int32_t rank;
+  DLDataType dtype;
+};
+
+struct Launch {
+  Kernel* kernel;
+  DLDevice device;
+  int32_t threads;
+  int32_t alignment;
+  int32_t inputs;
+  int32_t count;  // the inputs, then the output and the workspace
+  Operand operands[kMaxOperands];
+};
+
+}  // namespace tvmops
+
+// Returns null, or a message that lasts until this thread's next failure.
+extern "C" const char* tvmops_launch(const tvmops::Launch* launch, void* const* addresses,
+                                     void* stream);

@@ -1,0 +1,65 @@
+"""What `tvmops doctor` runs through the user's own framework, in a worker."""
+
+import numpy as np
+
+from tvmops import api, frameworks
+from tvmops.device import Device
+from tvmops.errors import TvmopsError
+from tvmops.frameworks.framework import Array, Framework
+from tvmops.ops.dot import DOT
+from tvmops.tuning import verify
+from tvmops.workload import Workload
+
+_SIDE = 256
+
+
+def run(framework_name: str, device: Device) -> list[str]:
+    """The names of the checks, all of which passed. Kernels run, never the fallback."""
+    framework = frameworks.load(framework_name)
+    dtype = "float16" if device.kind == "cuda" else "float32"
+    checks = {"products": _products, "ordering": _ordering, "slices": _slices, "out=": _in_place}
+    with api.mode("tuned"):
+        for name, check in checks.items():
+            try:
+                check(framework, device, dtype)
+            except TvmopsError as error:
+                raise TvmopsError(f"{name}: {error}") from error
+    return list(checks)
+
+
+def _products(framework: Framework, device: Device, dtype: str) -> None:
+    for each in {dtype, "float32"}:
+        example = DOT.example(Workload("dot", ((200, 136), (136, 264)), each))
+        a, b = (framework.from_numpy(array, device) for array in example.inputs)
+        verify.check(framework.to_numpy(api.dot(a, b)), example)
+
+
+def _ordering(framework: Framework, device: Device, dtype: str) -> None:
+    """With no waits, the kernel must follow the writes before it and precede the one after."""
+    identity = framework.from_numpy(np.eye(_SIDE, dtype=dtype), device)
+    x = framework.from_numpy(np.zeros((_SIDE, _SIDE), dtype), device)
+    for _ in range(5):
+        for _ in range(100):
+            x += 1
+        result = api.dot(x, identity)
+        x[:] = 0
+        _expect(framework, result + 1, 101)
+
+
+def _slices(framework: Framework, device: Device, dtype: str) -> None:
+    ones = framework.from_numpy(np.ones(_SIDE * _SIDE + 1, dtype), device)
+    off_alignment = ones[1:].reshape((_SIDE, _SIDE))
+    _expect(framework, api.dot(off_alignment, off_alignment), _SIDE)
+
+
+def _in_place(framework: Framework, device: Device, dtype: str) -> None:
+    x, y = (framework.from_numpy(np.ones((_SIDE, _SIDE), dtype), device) for _ in range(2))
+    api.dot(x, x, out=y)
+    api.dot(x, x, out=x)
+    _expect(framework, x + y, 2 * _SIDE)
+
+
+def _expect(framework: Framework, array: Array, value: int) -> None:
+    found = np.unique(framework.to_numpy(array))
+    if found.tolist() != [value]:
+        raise TvmopsError(f"expected every element to be {value}, found {found[:4]}")

@@ -1,0 +1,1 @@
+"""The search for fast kernels, and the measurements that it rests on."""

@@ -1,0 +1,34 @@
+"""Which workloads can be measured at all."""
+
+import math
+
+from tvmops import device as devices
+from tvmops.device import Device
+from tvmops.ops import OPERATORS
+from tvmops.workload import ITEM_BYTES, Workload
+
+_DEVICE_COPIES = 3  # the measurer's, a framework's, and results held by CUDA graphs
+_HOST_BYTES_PER_OUTPUT = 40  # two workers' float64 references, tolerances and downloads
+
+
+def refusal(workload: Workload, device: Device) -> str:
+    """Why the workload cannot be measured on the device; empty if it can."""
+    operator = OPERATORS[workload.operator]
+    if workload.dtype not in ITEM_BYTES:
+        return f"there are no kernels for {workload.dtype}"
+    if operator.flops(workload) == 0:
+        return "it is empty, so there is nothing to time"
+    size = operator.bytes_moved(workload)
+    outputs = math.prod(operator.kernel_shapes(workload)[-1])
+    on_host = (_DEVICE_COPIES + 1) * size + _HOST_BYTES_PER_OUTPUT * outputs
+    for where, needed in [(device, _DEVICE_COPIES * size), (devices.cpu(), on_host)]:
+        if needed > where.memory_bytes:
+            return (
+                f"too large: its arrays take {_gib(size)}, measuring them takes {_gib(needed)}, "
+                f"and {where.name} has {_gib(where.memory_bytes)}"
+            )
+    return ""
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

@@ -1,0 +1,116 @@
+"""The workers of one command: builders, and one for each framework."""
+
+import contextlib
+import os
+import queue
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from tvmops import device as devices
+from tvmops import frameworks
+from tvmops.device import Device
+from tvmops.errors import TvmopsError
+from tvmops.records import Settings
+from tvmops.runtime import binaries, compiler
+from tvmops.runtime.cache import Binary
+from tvmops.schedules.family import Candidate
+from tvmops.tuning import arena
+from tvmops.worker import Worker
+
+Result = TypeVar("Result")
+
+_MOST_BUILDERS = 16
+_BUILDER_BYTES = 1 << 30
+_IMPORT_SECONDS = 300
+
+
+class Builders:
+    def __init__(self, most: int = _MOST_BUILDERS) -> None:
+        affordable = devices.cpu().memory_bytes // (2 * _BUILDER_BYTES)
+        self.size = max(1, min(len(os.sched_getaffinity(0)), affordable, most, _MOST_BUILDERS))
+        self._workers = [Worker({"OPENBLAS_NUM_THREADS": "1"}) for _ in range(self.size)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(self.size)
+
+    def start(self) -> list[Future[None]]:
+        """Have every builder import TVM now, and not when the first candidate is waiting."""
+        return [self._threads.submit(worker.call, compiler.start) for worker in self._workers]
+
+    def build(self, candidate: Candidate) -> Future[Binary]:
+        return self._threads.submit(
+            lambda: (
+                binaries.find(candidate)
+                or self._with_worker(lambda worker: binaries.build(candidate, worker))
+            )
+        )
+
+    def inspect(self, candidate: Candidate) -> Future[compiler.Resources]:
+        return self._threads.submit(
+            self._with_worker, lambda worker: worker.call(compiler.inspect, candidate)
+        )
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def _with_worker(self, task: Callable[[Worker], Result]) -> Result:
+        worker = self._idle.get()
+        try:
+            return task(worker)
+        finally:
+            self._idle.put(worker)
+
+
+class FrameworkWorker(Worker):
+    """A process in which one framework runs with the given settings, or else with its own."""
+
+    def __init__(self, name: str, device: Device, settings: Settings | None) -> None:
+        counted = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
+        threads = settings.threads if settings else 0
+        super().__init__(dict.fromkeys(counted, str(threads)) if threads else {})
+        self.name, self._device = name, device
+        self._precision = settings.precision if settings else None
+
+    def reaches_device(self) -> bool:
+        arguments = self.name, self._device, self._precision
+        return self.call(arena.reaches, *arguments, timeout=_IMPORT_SECONDS)
+
+    def run(self, function: Callable[..., Result], *args: object) -> Result:
+        """Call `function(framework's name, *args)` there."""
+        self.reaches_device()  # applies the settings again if the process is a new one
+        return self.call(function, self.name, *args)
+
+
+@contextlib.contextmanager
+def framework_workers(
+    device: Device, only: str | None = None, settings: Settings | None = None
+) -> Iterator[list[FrameworkWorker]]:
+    """The named framework, or every installed one that reaches the device."""
+    if only and only not in frameworks.installed():
+        raise TvmopsError(f"{only} is not installed")
+    names = [only] if only else frameworks.installed()
+    workers = [FrameworkWorker(name, device, settings) for name in names]
+    threads = ThreadPoolExecutor(len(workers))
+    try:
+        answers = [threads.submit(worker.reaches_device) for worker in workers]
+        reaching = []
+        for worker, answer in zip(workers, answers, strict=True):
+            error = answer.exception()
+            if not error and answer.result():
+                reaching.append(worker)
+                continue
+            worker.close()
+            if only:
+                raise TvmopsError(f"{only} cannot use {device}{f': {error}' if error else ''}")
+            if error:
+                warnings.warn(f"tvmops skips {worker.name}: {error}", RuntimeWarning, stacklevel=2)
+        yield reaching
+    finally:
+        threads.shutdown(wait=False)
+        for worker in workers:
+            worker.close()

@@ -1,0 +1,126 @@
+"""Verifying and timing candidates. This runs in a worker, which a bad candidate may kill."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvmops.device import Device
+from tvmops.errors import TvmopsError
+from tvmops.ops import OPERATORS
+from tvmops.runtime.launch import Launch
+from tvmops.schedules.family import Candidate
+from tvmops.tuning import timing, verify
+from tvmops.tuning.memory import Addresses, open_memory
+from tvmops.workload import Workload
+
+_GUARD_BYTES = 1 << 16
+_POISON = 0xFF  # a NaN in every dtype
+_TRIAL_SAMPLES = 3
+_HOPELESS = 1.5  # times the best so far: one sample is enough
+_REMEMBERED_OUTPUTS = 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    kernel_us: float
+    error: float
+
+
+class Testbed:
+    """One workload's arrays on the device, each between two bands of poison."""
+
+    def __init__(self, workload: Workload, device: Device) -> None:
+        operator = OPERATORS[workload.operator]
+        self.workload, self.device = workload, device
+        self.memory = open_memory(device)
+        self._example = operator.example(workload)
+        self._dtype = self._example.inputs[0].dtype
+        self._output_bytes = self._example.reference.size * self._dtype.itemsize
+        self._workspaces: dict[int, int] = {}
+        self._accepted: list[tuple[NDArray[Any], float]] = []
+        count = timing.count_input_sets(operator.bytes_moved(workload), device)
+        self._sets = [self._upload_set() for _ in range(count)]
+
+    def verify(self, launch: Launch) -> float:
+        addresses = self._operands(launch)[0]
+        written = [(self._sets[0][-1], self._output_bytes)]
+        if launch.workspace is not None:
+            written.append((addresses[-1], 4 * math.prod(launch.workspace)))
+        for address, size in written:
+            self.memory.fill(address, size, _POISON)
+        launch(addresses, self.memory.stream)
+        for address, size in written:
+            for band in (address - _GUARD_BYTES, address + size):
+                if (self._download(band, _GUARD_BYTES) != _POISON).any():
+                    raise TvmopsError("wrong result: the kernel wrote outside its arrays")
+
+        # Kernels that sum in the same order agree to the bit, which is far quicker to check.
+        output = self._download(*written[0])
+        for accepted, error in self._accepted:
+            if np.array_equal(output, accepted):
+                return error
+        error = verify.check(output.view(self._dtype), self._example)
+        self._accepted = [(output, error), *self._accepted][:_REMEMBERED_OUTPUTS]
+        return error
+
+    def sampler(self, launch: Launch, length: float) -> timing.Sampler:
+        return self.memory.sampler(launch, self._operands(launch), length)
+
+    def _operands(self, launch: Launch) -> list[Addresses]:
+        if launch.workspace is None:
+            return self._sets
+        size = 4 * math.prod(launch.workspace)
+        if size not in self._workspaces:
+            self._workspaces[size] = self._allocate(size)
+        return [[*addresses, self._workspaces[size]] for addresses in self._sets]
+
+    def _upload_set(self) -> Addresses:
+        addresses = [self._allocate(array.nbytes) for array in self._example.inputs]
+        for address, array in zip(addresses, self._example.inputs, strict=True):
+            self.memory.copy(address, array.ctypes.data, array.nbytes)
+        return [*addresses, self._allocate(self._output_bytes)]
+
+    def _allocate(self, size: int) -> int:
+        start = self.memory.allocate(size + 2 * _GUARD_BYTES)
+        self.memory.fill(start, size + 2 * _GUARD_BYTES, _POISON)
+        return start + _GUARD_BYTES
+
+    def _download(self, address: int, size: int) -> NDArray[Any]:
+        content = np.empty(size, np.uint8)
+        self.memory.copy(content.ctypes.data, address, size)
+        return content
+
+
+_current: list[Testbed] = []  # at most one, since a workload may fill the device
+
+
+def prepare(workload: Workload, device: Device) -> None:
+    if _current and (_current[0].workload, _current[0].device) != (workload, device):
+        _current.pop().memory.free_all()
+    if not _current:
+        _current.append(Testbed(workload, device))
+
+
+def try_candidate(candidate: Candidate, threads: int, best_us: float) -> Measurement:
+    """Verify, then time, on the prepared workload."""
+    (testbed,) = _current
+    launch = Launch(candidate, testbed.workload, threads)
+    error = testbed.verify(launch)
+    sample = testbed.sampler(launch, timing.SAMPLE_SECONDS / 2)
+    samples = [sample()]
+    if samples[0] * 1e6 < _HOPELESS * best_us:
+        samples += [sample() for _ in range(_TRIAL_SAMPLES - 1)]
+    return Measurement(timing.microseconds(samples), error)
+
+
+def play_off(candidates: list[Candidate], threads: int, seconds: float) -> list[Measurement]:
+    """Verify the candidates and time them in turns, so that no lucky trial decides."""
+    (testbed,) = _current
+    launches = [Launch(candidate, testbed.workload, threads) for candidate in candidates]
+    errors = [testbed.verify(launch) for launch in launches]
+    samplers = [testbed.sampler(launch, timing.SAMPLE_SECONDS) for launch in launches]
+    samples = timing.interleave(dict(enumerate(samplers)), seconds)
+    return [Measurement(timing.microseconds(samples[i]), error) for i, error in enumerate(errors)]

@@ -1,0 +1,207 @@
+"""A whole tuning run: sharing one budget among workloads, and racing each winner."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tvmops import log, parsing, schedules
+from tvmops.device import Device
+from tvmops.errors import InputError, TvmopsError
+from tvmops.records import Record, Settings
+from tvmops.runtime import glue, policy
+from tvmops.schedules.family import Candidate
+from tvmops.tuning import arena, limits, timing
+from tvmops.tuning.cost_model import CostModel
+from tvmops.tuning.pools import Builders, FrameworkWorker, framework_workers
+from tvmops.tuning.search import Equipment, Search
+from tvmops.worker import Worker
+from tvmops.workload import Workload
+
+_RACING_SHARE = 0.3  # of the budget, for play-offs and races against frameworks
+_RACE_SECONDS = (0.3, 3.0)
+
+
+@dataclass(frozen=True)
+class Request:
+    workloads: list[Workload]
+    device: Device
+    budget: float  # seconds, counted from the end of start-up
+    framework: str | None = None  # None is every installed one
+    settings: Settings | None = None  # None is each framework's own
+    refresh: bool = False
+    must_also_fit: Device | None = None  # narrows the space to another GPU's
+
+
+@dataclass
+class Outcome:
+    """With neither a winner nor a failure, the budget did not reach the workload."""
+
+    workload: Workload
+    winner: Record | None = None
+    trials: int = 0
+    failure: str = ""
+
+
+#: Told the share of the budget that is spent, and what is going on.
+Reporter = Callable[[float, str], None]
+
+
+def default_budget(workloads: int) -> float:
+    """Later workloads need less: they inherit the earlier ones' builds and model."""
+    return 30.0 * min(workloads, 4) + 10.0 * max(workloads - 4, 0)
+
+
+def run_tuner(request: Request, report: Reporter = lambda spent, doing: None) -> list[Outcome]:
+    outcomes = {
+        workload: Outcome(workload, failure=limits.refusal(workload, request.device))
+        for workload in request.workloads
+    }
+    if measurable := [outcome for outcome in outcomes.values() if not outcome.failure]:
+        report(0, "starting workers")
+        with contextlib.ExitStack() as stack:
+            builders = stack.enter_context(contextlib.closing(Builders()))
+            measurer = stack.enter_context(contextlib.closing(Worker()))
+            starting = builders.start()
+            glue.build()
+            peers = stack.enter_context(
+                framework_workers(request.device, request.framework, request.settings)
+            )
+            threads = _count_threads(peers, measurable[0].workload, request.device)
+            for builder in starting:
+                builder.result()
+            equipment = Equipment(request.device, builders, measurer, CostModel(), threads)
+            _Run(request, equipment, peers, report).tune(measurable)
+    return list(outcomes.values())
+
+
+def _count_threads(peers: list[FrameworkWorker], workload: Workload, device: Device) -> int:
+    """A CPU search uses as many threads as the first framework would give the kernel."""
+    if peers:
+        return peers[0].run(arena.caller, workload, device).settings.threads
+    return len(os.sched_getaffinity(0)) if device.kind == "cpu" else 0
+
+
+@dataclass
+class _Run:
+    request: Request
+    equipment: Equipment
+    peers: list[FrameworkWorker]
+    report: Reporter
+    _start: float = field(default_factory=time.monotonic)
+
+    def tune(self, outcomes: list[Outcome]) -> None:
+        searches = {
+            each.workload: Search(each.workload, self._space(each.workload), self.equipment)
+            for each in outcomes
+        }
+        self._resume(searches)
+        reached: list[tuple[Outcome, Search]] = []
+        for outcome in outcomes:
+            owed = sum(self._closing_seconds(search) for _, search in reached)
+            if reached and self._seconds_left() < owed * (1 + 1 / len(reached)):
+                break
+            search = searches[outcome.workload]
+            outcome.failure = self._open(search)
+            if not outcome.failure:
+                reached.append((outcome, search))
+
+        for position, (outcome, search) in enumerate(reached):
+            waiting = [search for _, search in reached[position:]]
+            spare = self._seconds_left() - sum(map(self._closing_seconds, waiting))
+            if not self.request.refresh:
+                deadline = time.monotonic() + spare / len(waiting)
+                search.explore(self._seeds(search), deadline, self._reporter(search))
+            outcome.trials = len(search.times)
+            self._close(search, outcome)
+
+    def _space(self, workload: Workload) -> list[Candidate]:
+        other = self.request.must_also_fit
+        return [
+            candidate
+            for candidate in schedules.space(workload, self.request.device)
+            if not other or candidate.family.candidate(candidate.config, workload, other)
+        ]
+
+    def _resume(self, searches: dict[Workload, Search]) -> None:
+        """Take up earlier trials. Those of other workloads still teach the model."""
+        device = self.request.device
+        self._records = log.read_all()
+        for record in [] if self.request.refresh else self._records:
+            if record.staleness(device) or record.threads != self.equipment.threads:
+                continue
+            with contextlib.suppress(InputError):  # a later release's operator
+                workload = parsing.parse_workload(record.workload)
+                candidate = policy.candidate_of(record, workload, device)
+                if candidate is None or limits.refusal(workload, device):
+                    continue
+                if workload in searches and candidate in searches[workload].space:
+                    searches[workload].remember(candidate, record.kernel_us)
+                else:
+                    self.equipment.model.learn(workload, candidate, record.kernel_us or math.inf)
+
+    def _logged(self, search: Search) -> list[Candidate]:
+        """The configs that won this workload before: this device's first, then the latest."""
+        device = self.request.device
+        won = [
+            record
+            for record in reversed(self._records)
+            if record.kind == "winner" and record.workload == str(search.workload)
+        ]
+        won.sort(key=lambda record: record.device != device.name)
+        found = (policy.candidate_of(record, search.workload, device) for record in won)
+        return [each for each in dict.fromkeys(found) if each and each in search.space]
+
+    def _defaults(self, search: Search) -> list[Candidate]:
+        defaults = schedules.defaults(search.workload, self.request.device)
+        return [candidate for candidate in defaults if candidate in search.space]
+
+    def _seeds(self, search: Search) -> list[Candidate]:
+        return list(dict.fromkeys([*self._logged(search)[:2], *self._defaults(search)]))
+
+    def _open(self, search: Search) -> str:
+        """Measure a first kernel, so that the workload has a winner whatever happens later."""
+        self._reporter(search)()
+        first = self._logged(search) if self.request.refresh else self._defaults(search)
+        if not first:
+            return "no logged config to refresh" if self.request.refresh else "no kernel takes it"
+        search.try_until_one_works(first)
+        return search.last_failure if search.best_us == math.inf else ""
+
+    def _close(self, search: Search, outcome: Outcome) -> None:
+        workload, seconds = search.workload, self._race_seconds()
+        self.report(self._spent(), f"{workload}: timing the winner")
+        try:
+            winner, measured = search.play_off(search.finalists(), seconds)
+            raced = [peer.run(arena.compare, workload, winner, seconds) for peer in self.peers]
+        except TvmopsError as error:
+            outcome.failure = str(error)
+            self.equipment.measurer.restart()
+        else:
+            outcome.winner = search.log_winner(winner, measured, [each for each in raced if each])
+
+    def _race_seconds(self) -> float:
+        races = len(self.request.workloads) * (1 + len(self.peers))
+        least, most = _RACE_SECONDS
+        return min(max(_RACING_SHARE * self.request.budget / races, least), most)
+
+    def _closing_seconds(self, search: Search) -> float:
+        """An estimate of `_close`. A round is about eight calls of a slow kernel."""
+        race = max(self._race_seconds(), 8 * timing.MIN_ROUNDS * search.best_us / 1e6)
+        return (1 + len(self.peers)) * (race + search.setup_seconds)
+
+    def _seconds_left(self) -> float:
+        return self.request.budget - (time.monotonic() - self._start)
+
+    def _spent(self) -> float:
+        return min(1, 1 - self._seconds_left() / self.request.budget)
+
+    def _reporter(self, search: Search) -> Callable[[], None]:
+        def report() -> None:
+            best = f", best {search.best_us:,.1f} µs" if search.best_us < math.inf else ""
+            tried = f"{len(search.times)} of {len(search.space)} tried{best}"
+            self.report(self._spent(), f"{search.workload}: {tried}")
+
+        return report

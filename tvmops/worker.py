@@ -1,0 +1,121 @@
+"""A process that runs functions for its parent, so that a crash or a hang costs only itself.
+
+multiprocessing's pools would import the user's script again and cannot give up on one task.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+from tvmops.errors import InputError, TvmopsError
+from tvmops.folders import PACKAGE
+
+Result = TypeVar("Result")
+
+
+class WorkerTimeoutError(TvmopsError):
+    pass
+
+
+class Worker:
+    """Starts at its first call, and again at the call after one that it did not survive."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
+        self._process: subprocess.Popen[bytes] | None = None
+        self._one_call = threading.Lock()
+        self._closed = False
+
+    def call(
+        self, function: Callable[..., Result], *args: Any, timeout: float | None = None
+    ) -> Result:
+        with self._one_call:
+            process = self._process or self._start()
+            try:
+                self._connection.send_bytes(pickle.dumps((function, args)))
+                if not self._connection.poll(timeout):
+                    raise WorkerTimeoutError(f"no answer within {timeout:.1f} s")
+                error, result = self._connection.recv()
+            except (EOFError, OSError):
+                message = self._describe_death(process)
+                self._stop()
+                raise TvmopsError(message) from None
+            except BaseException:
+                self._stop()  # its late answer would be taken for the next call's
+                raise
+        if error:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def restart(self) -> None:
+        with self._one_call:
+            self._stop()
+
+    def close(self) -> None:
+        """End the process for good, also in the middle of another thread's call."""
+        self._closed = True
+        if process := self._process:
+            process.kill()
+        self.restart()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        if self._closed:
+            raise TvmopsError("the worker is closed")
+        self._connection, theirs = Pipe()
+        self._output = os.fdopen(os.memfd_create("tvmops-worker"), errors="replace")
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
+                env=child_environment() | self._environment,
+                stdin=subprocess.PIPE,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
+        return self._process
+
+    def _stop(self) -> None:
+        if process := self._process:
+            with process, self._connection, self._output:
+                process.kill()
+            self._process = None
+
+    def _describe_death(self, process: "subprocess.Popen[bytes]") -> str:
+        status = process.wait()
+        self._output.seek(0)
+        last_words = self._output.read().strip().rpartition("\n")[2]
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return f"the worker died ({cause}) {last_words}".strip()
+
+
+def child_environment() -> dict[str, str]:
+    """In which another Python finds the same packages as this one."""
+    search_path = os.pathsep.join([*filter(None, sys.path), str(PACKAGE.parent)])
+    return os.environ | {"PYTHONPATH": search_path}
+
+
+def serve(descriptor: int) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection = Connection(descriptor)
+    while True:
+        request = connection.recv_bytes()
+        try:
+            function, args = pickle.loads(request)
+            connection.send((None, function(*args)))
+        except (TvmopsError, InputError) as error:
+            connection.send((error, None))
+        except Exception as error:
+            connection.send((TvmopsError(f"{type(error).__name__}: {error}"), None))
+
+
+def _exit_with_parent() -> None:
+    """However the parent ends, the pipe closes, and this works even while a kernel hangs."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
