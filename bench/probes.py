@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 import timeit
 from dataclasses import replace
 
@@ -32,18 +31,21 @@ def rows(framework_name: str, workload: Workload, device: Device, seconds: float
         ring.error_of(contender)
     samples = ring.time(contenders, seconds)
     # Apart, or the contender after it would find the chip cool.
-    untuned = ring.time({"untuned": modes.UNTUNED}, 0)
+    untuned = ring.time({"untuned": modes.UNTUNED}, 0.1, min_rounds=1)
 
     with modes.using(modes.AUTO):
         eager_path = ring.explain().path
-        choose = functools.partial(dispatch.route, ring.operator, ring.arrays, ring.options, None)
+        choose = functools.partial(dispatch.runner, ring.operator, ring.arrays, ring.options, None)
         overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=25)) / _BURST
     capturing = replace(arena.caller(framework_name, workload, device), capturing=True)
     graph_path = policy.choose(workload, device, capturing, modes.AUTO).explanation().path
 
     results = []
     for clock, times in samples.items():
-        race = timing.race(times["tuned"], times["native"]) if ring.has_operator else None
+        auto, race = (
+            timing.race(times[ours], times["native"]) if ring.has_operator else None
+            for ours in ("auto", "tuned")
+        )
         results.append(
             Row(
                 str(workload),
@@ -53,6 +55,8 @@ def rows(framework_name: str, workload: Workload, device: Device, seconds: float
                 tuned_us=timing.microseconds(times["tuned"]),
                 untuned_us=timing.microseconds(untuned[clock]["untuned"]),
                 framework_us=race.native_us if race else None,
+                dispatch_speedup=auto.speedup if auto else None,
+                tuned_speedup=race.speedup if race else None,
                 noise=race.noise if race else None,
                 overhead_us=round(overhead, 3),
                 flops=ring.operator.flops(workload),
@@ -76,16 +80,3 @@ def fallback_overhead_us(framework_name: str, device: Device) -> float:
         samples = timing.interleave(contenders, 1)
     pairs = zip(samples["ours"], samples["native"], strict=True)
     return round(statistics.median(ours - theirs for ours, theirs in pairs) * 1e6, 2)
-
-
-def first_call_seconds(framework_name: str, workload: Workload, device: Device) -> float:
-    """In a new process: reading the logs, loading the runtime and a cached kernel, launching it."""
-    framework, operator = frameworks.load(framework_name), OPERATORS[workload.operator]
-    arrays = [framework.from_numpy(each, device) for each in operator.example(workload).inputs]
-    wait = framework.waiter(device) or (lambda: None)
-    wait()
-    start = time.perf_counter()
-    with modes.using(modes.TUNED):
-        api.function_of(operator)(*arrays, **dict.fromkeys(workload.flags, True))
-    wait()
-    return round(time.perf_counter() - start, 4)

@@ -70,13 +70,13 @@ def _table(framework: str, rows: list[Row]) -> Table:
             row.workload,
             row.path,
             *map(spell_us, [row.dispatch_us, row.tuned_us, row.untuned_us, row.framework_us]),
-            spell_speedup(row.speedup(row.dispatch_us)),
-            spell_speedup(row.speedup(row.tuned_us)),
+            spell_speedup(row.dispatch_speedup),
+            spell_speedup(row.tuned_speedup),
             f"{row.flops / row.tuned_us / 1e3:,.0f}",
             spell_us(row.overhead_us),
         )
-    dispatch = [speedup for row in rows if (speedup := row.speedup(row.dispatch_us))]
-    tuned = [speedup for row in rows if (speedup := row.speedup(row.tuned_us))]
+    dispatch = [row.dispatch_speedup for row in rows if row.dispatch_speedup]
+    tuned = [row.tuned_speedup for row in rows if row.tuned_speedup]
     if len(tuned) > 1:
         means = (spell_speedup(statistics.geometric_mean(each)) for each in (dispatch, tuned))
         table.add_row("geometric mean", *[""] * (1 + len(times)), *means, style="bold")

@@ -15,12 +15,11 @@ class Row(Struct):
     tuned_us: float
     untuned_us: float
     framework_us: float | None  # None if the framework has no such operator
-    noise: float | None  # of `framework_us / tuned_us`
+    dispatch_speedup: float | None  # these are medians of the rounds' ratios
+    tuned_speedup: float | None
+    noise: float | None  # of `tuned_speedup`, relative to it
     overhead_us: float  # of choosing the path
     flops: int
-
-    def speedup(self, ours_us: float) -> float | None:
-        return None if self.framework_us is None else self.framework_us / ours_us
 
 
 class FrameworkResults(Struct):

@@ -80,7 +80,9 @@ def make_record(workload, where=None, comparisons=(), **changes):
 
 
 def make_comparison(framework, settings, noise=0.0, error=0.0, version="0", **speedups):
-    races = {clock: Race(10.0, 10.0 * speedup, noise) for clock, speedup in speedups.items()}
+    races = {
+        clock: Race(10.0, 10.0 * speedup, speedup, noise) for clock, speedup in speedups.items()
+    }
     return Comparison(framework, version, settings, error, 0.0, races)
 
 

@@ -84,6 +84,8 @@ def test_infinity_and_nan_reach_only_the_outputs_that_depend_on_them(front, dtyp
 
 
 def test_subnormal_results_are_kept(front):
+    if front.framework.name == "mxnet":
+        pytest.skip("MXNet 2 has its threads flush them, for its own operators and ours")
     with tvmops.mode("tuned"):
         result = tvmops.dot(front.array([[2.0**-100]]), front.array([[2.0**-40]]))
     assert front.values(result).item() == 2.0**-140

@@ -24,14 +24,15 @@ def dot(
     `transpose_a` first moves a's first axis last, and `transpose_b` b's last axis first. The result
     is the same kind of array as the operands. `out` may overlap them.
     """
-    result: A = dispatch.call(DOT, (a, b), (transpose_a, transpose_b), out)
+    arrays = a, b
+    result: A = dispatch.runner(DOT, arrays, (transpose_a, transpose_b), out)(arrays, out)
     return result
 
 
 def explain(function: Callable[..., Any], *arrays: Any, **options: Any) -> Explanation:
     """Say which path `function(*arrays, **options)` would take now, and why, without running it."""
     operator, flags, out = _bind(function, arrays, options)
-    return dispatch.plan_for(operator, arrays, flags, out).route(arrays, out).choice.explanation()
+    return dispatch.new_plan(operator, arrays, flags, out).route(arrays, out).choice.explanation()
 
 
 def tune(

@@ -32,11 +32,8 @@ class Race(Struct, frozen=True):
 
     tuned_us: Microseconds
     native_us: Microseconds
-    noise: Annotated[float, Meta(ge=0)]  # relative, of the ratio
-
-    @property
-    def speedup(self) -> float:
-        return self.native_us / self.tuned_us
+    speedup: Annotated[float, Meta(ge=0)]  # the median of the rounds' ratios
+    noise: Annotated[float, Meta(ge=0)]  # of the speed-up, relative to it
 
     @property
     def won(self) -> bool:

@@ -15,7 +15,7 @@ class Config:
     rows: int  # of the register tile
     vectors: int  # across the register tile
     depth: int  # of one packed block, along k
-    width: int  # of one packed block of B, which should stay in L2
+    width: int  # of one packed block of B, which should stay in L2 or L3
 
 
 class PackedGemm(Family[GemmLayout, Config]):
@@ -27,8 +27,8 @@ class PackedGemm(Family[GemmLayout, Config]):
     choices = {
         "rows": (4, 6, 8, 12, 14),
         "vectors": (2, 3, 4),
-        "depth": (128, 192, 256, 384, 512),
-        "width": (96, 144, 192, 288, 384, 576),
+        "depth": (192, 256, 384, 576),
+        "width": (192, 384, 576, 1152, 2304),
     }
 
     def variant(self, workload: Workload, device: Device) -> GemmLayout:
@@ -42,7 +42,7 @@ class PackedGemm(Family[GemmLayout, Config]):
 
     def default(self, workload: Workload, device: Device) -> Config:
         vectors = VECTOR_UNITS[device.arch].registers // 8
-        return Config(rows=6, vectors=vectors, depth=256, width=288)
+        return Config(rows=6, vectors=vectors, depth=384, width=1152)
 
     def workspace(self, workload: Workload) -> Shape | None:
         """Half-precision results keep their partial sums in float32 between blocks of k."""

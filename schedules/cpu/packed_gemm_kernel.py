@@ -1,7 +1,7 @@
 """The kernel of `PackedGemm`.
 
-Each thread owns a rectangle of C, so threads never wait for each other. It packs a block of B to
-stay in L2, then a few rows of A at a time to stay in L1, and multiplies the two tile by tile.
+The threads pack a block of B together, into panels as wide as a register tile. Then each takes
+strips of A as tall as one, packs them to stay in L1, and multiplies them by every panel.
 
 Sizes are held in variables, not `T.let`s: TVM would inline those and simplify for minutes.
 """
@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, no_type_check
 
 from tvm.script import tirx as T
 
+from tvmops.schedules.cpu.registers import RegisterTile
 from tvmops.workload import ITEM_BYTES
 
 if TYPE_CHECKING:
     from tvmops.ops.dot import GemmLayout
     from tvmops.schedules.cpu.packed_gemm import Config
 
-WORK_PER_THREAD = 1 << 17  # multiply-adds below which waking another thread does not pay
-PACKING_COST = 32  # of one element of B, in multiply-adds
-K_UNROLL = 4
+WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
+K_UNROLL = 8
 
 
 def share(total: Any, parts: Any, index: Any) -> Any:
@@ -38,27 +38,34 @@ def packed_gemm(config: Config, layout: GemmLayout, lanes: int) -> Any:
         """Packed A keeps A's own order, so that packing it is a plain copy."""
         return k * rows + i if layout.transpose_a else i * (max_depth + lanes) + k
 
+    def b_row(panel: Any, k: Any) -> Any:
+        """The spare row keeps the panels out of each other's cache sets."""
+        return panel * (max_depth + 1) + k
+
     @no_type_check
     @T.inline
     def pack_b(B, packed, k0, depth, j0, panels, N):
-        whole: T.int64 = T.min(panels, (N - j0) // columns)
+        # Columns past the edge repeat the last one. Their sums are never stored.
         if layout.transpose_b:
-            for p, k in T.grid(whole, depth):
-                for j in T.unroll(columns):
-                    packed[p, k, j] = T.float32(B[j0 + p * columns + j, k0 + k])
+            for p in T.parallel(panels):
+                for k in range(depth):
+                    for j in T.unroll(columns):
+                        column: T.int64 = T.min(j0 + p * columns + j, N - 1)
+                        packed[b_row(p, k), j] = T.float32(B[column, k0 + k])
         else:
-            for k, p in T.grid(depth, whole):
-                for j in T.vectorized(columns):
-                    packed[p, k, j] = T.float32(B[k0 + k, j0 + p * columns + j])
-        if whole < panels:
-            for k, j in T.grid(depth, columns):
-                column: T.int64 = T.min(j0 + whole * columns + j, N - 1)
-                packed[whole, k, j] = T.float32(B[layout.b(k0 + k, column)])
+            whole: T.int64 = T.min(panels, (N - j0) // columns)
+            for k in T.parallel(depth):
+                for p in range(whole):
+                    for j in T.vectorized(columns):
+                        packed[b_row(p, k), j] = T.float32(B[k0 + k, j0 + p * columns + j])
+                for j in range((panels - whole) * columns):
+                    column: T.int64 = T.min(j0 + whole * columns + j, N - 1)
+                    packed[b_row(whole, k), j] = T.float32(B[k0 + k, column])
 
     @no_type_check
     @T.inline
     def pack_a(A, packed, i0, k0, depth, M):
-        # Rows past the edge repeat the last one. Their sums are never stored.
+        # Rows past the edge repeat the last one too.
         if layout.transpose_a:
             for k in range(depth):
                 for i in T.unroll(rows):
@@ -73,35 +80,13 @@ def packed_gemm(config: Config, layout: GemmLayout, lanes: int) -> Any:
                 for i in T.unroll(rows):
                     packed[a_at(i, k)] = T.float32(A[T.min(i0 + i, M - 1), k0 + k])
 
-    @no_type_check
-    @T.inline
-    def multiply_step(sums, a, b, p, k):
-        for i in T.unroll(rows):
-            for v in T.unroll(vectors):
-                for e in T.vectorized(lanes):
-                    sums[i, v * lanes + e] += a[a_at(i, k)] * b[p, k, v * lanes + e]
+    def multiply_step(sums: RegisterTile, a: Any, b: Any, p: Any, k: Any) -> None:
+        sums.add_outer_product(lambda i: a[a_at(i, k)], b, b_row(p, k))
 
     @no_type_check
     @T.inline
-    def store(C, partial, i, j, value, first, last):
-        if first and last:
-            C[i, j] = T.Cast(dtype, value)
-        elif first:
-            partial[i, j] = value
-        elif last:
-            C[i, j] = T.Cast(dtype, partial[i, j] + value)
-        else:
-            partial[i, j] += value
-
-    @no_type_check
-    @T.inline
-    def multiply_tile(C, partial, a, b, p, i0, j0, depth, first, last, M, N):
-        # A small "global" buffer stays in registers; a "local" one is stored at every step.
-        sums = T.alloc_buffer((rows, columns), "float32", scope="global")
-        for i in T.unroll(rows):
-            for v in T.unroll(vectors):
-                for e in T.vectorized(lanes):
-                    sums[i, v * lanes + e] = T.float32(0)
+    def multiply_tile(C, partial, a, b, edge, p, i0, j0, depth, first, last, M, N):
+        sums = T.meta_var(RegisterTile(rows, vectors, lanes))
         for k in range(depth // K_UNROLL):
             for u in T.unroll(K_UNROLL):
                 multiply_step(sums, a, b, p, k * K_UNROLL + u)
@@ -109,44 +94,22 @@ def packed_gemm(config: Config, layout: GemmLayout, lanes: int) -> Any:
             multiply_step(sums, a, b, p, k)
 
         if i0 + rows <= M and j0 + columns <= N:
-            for i in T.unroll(rows):
-                for v in T.unroll(vectors):
-                    for e in T.vectorized(lanes):
-                        j = T.meta_var(v * lanes + e)
-                        store(C, partial, i0 + i, j0 + j, sums[i, j], first, last)
+            if not first:
+                sums.add_from(partial, i0, j0)
+            if last:
+                sums.store(C, i0, j0)
+            else:
+                sums.store(partial, i0, j0)
         else:
-            # Indexing the sums by a variable would force them out of their registers.
-            edge = T.alloc_buffer((rows, columns), "float32", scope="local")
-            for i in T.unroll(rows):
-                for v in T.unroll(vectors):
-                    for e in T.vectorized(lanes):
-                        edge[i, v * lanes + e] = sums[i, v * lanes + e]
+            sums.store(edge, 0, 0)  # registers cannot be indexed by a variable
             for i, j in T.grid(T.min(rows, M - i0), T.min(columns, N - j0)):
-                store(C, partial, i0 + i, j0 + j, edge[i, j], first, last)
-
-    @no_type_check
-    @T.inline
-    def multiply_rectangle(A, B, C, partial, top, bottom, left, panels, M, N, K):
-        a = T.alloc_buffer((rows * (max_depth + lanes),), "float32", scope="global")
-        # The spare row keeps the panels out of each other's cache sets.
-        b = T.alloc_buffer((max_panels, max_depth + 1, columns), "float32", scope="global")
-        k_blocks: T.int64 = T.max(T.ceildiv(K, max_depth), 1)
-        n_blocks: T.int64 = T.ceildiv(panels, max_panels)
-        for n_block, k_block in T.grid(n_blocks, k_blocks):
-            p0: T.int64 = share(panels, n_blocks, n_block)
-            width: T.int64 = share(panels, n_blocks, n_block + 1) - p0
-            j0: T.int64 = (left + p0) * columns
-            k0: T.int64 = share(K, k_blocks, k_block)
-            depth: T.int64 = share(K, k_blocks, k_block + 1) - k0
-            first: T.bool = k_block == 0
-            last: T.bool = k_block == k_blocks - 1
-            pack_b(B, b, k0, depth, j0, width, N)
-            for strip in range(top, bottom):
-                i0: T.int64 = strip * rows
-                pack_a(A, a, i0, k0, depth, M)
-                for p in range(width):
-                    j: T.int64 = j0 + p * columns
-                    multiply_tile(C, partial, a, b, p, i0, j, depth, first, last, M, N)
+                total: T.float32 = edge[i, j]
+                if not first:
+                    total += partial[i0 + i, j0 + j]
+                if last:
+                    C[i0 + i, j0 + j] = T.Cast(dtype, total)
+                else:
+                    partial[i0 + i, j0 + j] = total
 
     @no_type_check
     @T.inline
@@ -154,26 +117,29 @@ def packed_gemm(config: Config, layout: GemmLayout, lanes: int) -> Any:
         strips: T.int64 = T.ceildiv(M, rows)
         panels: T.int64 = T.ceildiv(N, columns)
         work: T.int64 = strips * rows * panels * columns * K
-        team: T.int64 = T.call_extern("int64", "tvmops_limit_threads", work // WORK_PER_THREAD)
-
-        # Lay the team out as the grid whose largest rectangle is cheapest.
-        best = T.alloc_buffer((2,), "int64", scope="local")
-        best[1] = T.max_value("int64")
-        for across in range(1, team + 1):
-            height: T.int64 = T.ceildiv(strips, team // across) * rows
-            cost: T.int64 = (height + PACKING_COST) * T.ceildiv(panels, across)
-            if cost < best[1]:
-                best[0] = across
-                best[1] = cost
-        grid_n: T.int64 = best[0]
-        grid_m: T.int64 = team // grid_n
-
-        for thread in T.parallel(grid_m * grid_n):
-            top: T.int64 = share(strips, grid_m, thread // grid_n)
-            bottom: T.int64 = share(strips, grid_m, thread // grid_n + 1)
-            left: T.int64 = share(panels, grid_n, thread % grid_n)
-            right: T.int64 = share(panels, grid_n, thread % grid_n + 1)
-            multiply_rectangle(A, B, C, partial, top, bottom, left, right - left, M, N, K)
+        team: T.int64 = T.call_extern("int64", "tvmops_limit_tasks", work // WORK_PER_TASK)
+        cuts: T.int64 = T.ceildiv(4 * team - 3, strips)  # of each strip, if strips are few
+        b = T.alloc_buffer((b_row(max_panels, 0), columns), "float32")
+        k_blocks: T.int64 = T.max(T.ceildiv(K, max_depth), 1)
+        n_blocks: T.int64 = T.ceildiv(panels, max_panels)
+        for n_block, k_block in T.grid(n_blocks, k_blocks):
+            p0: T.int64 = share(panels, n_blocks, n_block)
+            width: T.int64 = share(panels, n_blocks, n_block + 1) - p0
+            k0: T.int64 = share(K, k_blocks, k_block)
+            depth: T.int64 = share(K, k_blocks, k_block + 1) - k0
+            first: T.bool = k_block == 0
+            last: T.bool = k_block == k_blocks - 1
+            pack_b(B, b, k0, depth, p0 * columns, width, N)
+            for task in T.parallel(strips * cuts):
+                a = T.alloc_buffer((rows * (max_depth + lanes),), "float32")
+                edge = T.alloc_buffer((rows, columns), "float32")
+                i0: T.int64 = task % strips * rows
+                left: T.int64 = share(width, cuts, task // strips)
+                right: T.int64 = share(width, cuts, task // strips + 1)
+                pack_a(A, a, i0, k0, depth, M)
+                for p in range(left, right):
+                    j: T.int64 = (p0 + p) * columns
+                    multiply_tile(C, partial, a, b, edge, p, i0, j, depth, first, last, M, N)
 
     @no_type_check
     @T.prim_func(s_tir=True)

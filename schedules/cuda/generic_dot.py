@@ -57,10 +57,13 @@ class GenericCudaDot(Family[GemmLayout, Config]):
         (store,) = schedule.get_consumers(total)
         schedule.reverse_compute_at(store, j_thread)
         schedule.set_scope(total, 0, "local")
+        schedule.bind(i_thread, "threadIdx.y")
+        schedule.bind(j_thread, "threadIdx.x")
 
         for padding in paddings:
-            schedule.compute_at(padding, k_tile)
+            # Threads and scope come first, or TVM would load only one thread's part of the tile.
             schedule.set_scope(padding, 0, "shared")
+            schedule.compute_at(padding, k_tile, preserve_unit_loops=True)
             schedule.storage_align(padding, 0, axis=0, factor=8, offset=4)
             elements = schedule.fuse(*schedule.get_loops(padding)[-2:])
             passes, y, x = schedule.split(elements, [None, SIDE, SIDE])
@@ -71,7 +74,5 @@ class GenericCudaDot(Family[GemmLayout, Config]):
         for loop in (k, i, j):
             schedule.unroll(loop)
         schedule.bind(schedule.fuse(i_tile, j_tile), "blockIdx.x")
-        schedule.bind(i_thread, "threadIdx.y")
-        schedule.bind(j_thread, "threadIdx.x")
         schedule.decompose_reduction(total, k_tile)
         return schedule.mod["main"]

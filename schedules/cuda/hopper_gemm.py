@@ -48,7 +48,7 @@ class HopperGemm(Family[GemmLayout, Config]):
         "stages": (4, 6, 8),
         "cluster_m": (1, 2),
         "cluster_n": (1, 2),
-        "group": (4, 8, 16),
+        "group": (8, 16),
     }
 
     def variant(self, workload: Workload, device: Device) -> GemmLayout | None:

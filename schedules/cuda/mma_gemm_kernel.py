@@ -101,8 +101,8 @@ def mma_gemm(config: Config, layout: GemmLayout) -> Any:
     @no_type_check
     @T.inline
     def load_stage(shared, stage, A, B, m0, n0, k0, tx):
-        a_tile.load(shared, stage, A, *layout.a(m0, k0), tx)
-        b_tile.load(shared, stage, B, *layout.b(k0, n0), tx)
+        a_tile.load(shared, stage, A, *layout.a(m0, size_type(k0)), tx)
+        b_tile.load(shared, stage, B, *layout.b(size_type(k0), n0), tx)
         T.ptx.cp.async_.commit_group()
 
     @no_type_check

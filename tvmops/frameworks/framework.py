@@ -51,16 +51,17 @@ class Call:
 
 
 class Framework(ABC):
-    """The first three methods run on every call, and the next two on every call of a kernel."""
+    """`signature` and the first four methods are on the path of every call: keep them cheap."""
 
     name: str
     version: str
+    #: Whether its CPU operators run on the OpenMP threads that kernels use.
+    uses_openmp = True
     #: Each operator's name, with the framework's own function for plain operands.
     functions: dict[str, Callable[..., Array]]
-
-    @abstractmethod
-    def signature(self, arrays: Arrays, out: Array) -> Hashable:
-        """Equal for calls with equal types, shapes, dtypes and devices."""
+    #: Equal for arrays of one kind, shape, dtype and device. Of a stranger it may raise
+    #: AttributeError.
+    signature: Callable[[Array], Hashable]
 
     @abstractmethod
     def conditions(self, call: Call) -> Conditions: ...

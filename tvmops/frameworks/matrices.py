@@ -13,7 +13,8 @@ def dot_of_matrices(call: Call, multiply: Callable[..., Array]) -> Runner:
     are_matrices = call.shapes == call.workload.shapes
 
     def multiply_plain(arrays: Arrays, out: Array) -> Array:
-        return multiply(*arrays) if out is None else multiply(*arrays, out=out)
+        a, b = arrays
+        return multiply(a, b) if out is None else multiply(a, b, out=out)
 
     def multiply_views(arrays: Arrays, out: Array) -> Array:
         a, b = arrays

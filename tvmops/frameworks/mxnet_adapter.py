@@ -1,8 +1,10 @@
 """MXNet's `mx.nd` and `mx.np` arrays. Kernels are queued in its engine, like its own operators."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +20,10 @@ from tvmops.frameworks.framework import (
     Framework,
     Runner,
 )
-from tvmops.runtime.launch import Launch
 from tvmops.workload import Shape
+
+if TYPE_CHECKING:
+    from tvmops.runtime.launch import Launch
 
 # MXNet's releases import `np.bool`, which NumPy lacks from 1.24 until 2.0.
 vars(np).setdefault("bool", bool)
@@ -27,8 +31,10 @@ vars(np).setdefault("bool", bool)
 import mxnet as mx  # noqa: E402
 
 _ENGINE = mxnet_engine.Engine(mx.base._LIB)
+_INSPECTOR = mxnet_engine.Inspector(_ENGINE)
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
-_DENSE_TYPES = (mx.nd.NDArray, mx.np.ndarray)
+_NDArray = mx.nd.NDArray
+_DENSE_TYPES = (_NDArray, mx.np.ndarray)
 _NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
 _PRECISION_VARIABLES = (
     "MXNET_CUDA_ALLOW_TENSOR_CORE",
@@ -37,6 +43,10 @@ _PRECISION_VARIABLES = (
 )
 # MXNet 2 traces a hybridized block by running it on real arrays.
 _is_tracing = getattr(getattr(mx, "_deferred_compute", None), "is_deferred_compute", lambda: False)
+
+
+def _signature(array: Array) -> tuple[object, ...]:
+    return type(array), isinstance(array, _NDArray) and _INSPECTOR.inspect(array.handle)
 
 
 def _dot(call: Call) -> Runner:
@@ -74,17 +84,10 @@ class MXNet(Framework):
     functions = {"dot": mx.nd.dot}
 
     def __init__(self) -> None:
-        self._inspect = _ENGINE.inspect
+        self.signature = _signature
         self._gpu_precision = " ".join(
             f"{name}={os.environ[name]}" for name in _PRECISION_VARIABLES if name in os.environ
         )
-
-    def signature(self, arrays: Arrays, out: Array) -> Hashable:
-        signature: tuple[object, ...] = ()
-        for array in arrays if out is None else (*arrays, out):
-            is_array = isinstance(array, mx.nd.NDArray)
-            signature += (type(array), is_array and self._inspect(array.handle))
-        return signature
 
     def conditions(self, call: Call) -> Conditions:
         if call.kind == "cuda":
@@ -112,14 +115,14 @@ class MXNet(Framework):
 
     def flavour(self, value: object) -> str:
         front = "mx.np" if isinstance(value, _NUMPY_LIKE) else "mx.nd"
-        if isinstance(value, mx.nd.NDArray):
+        if isinstance(value, _NDArray):
             return f"{front} array"
         return f"{front} symbol" if isinstance(value, mx.sym.Symbol) else ""
 
     def describe(self, array: Array) -> Description | None:
         if isinstance(array, mx.sym.Symbol):
             return None
-        dtype, kind, index, *shape = self._inspect(array.handle)
+        dtype, kind, index, *shape = _INSPECTOR.inspect(array.handle)
         kind_name = mxnet_engine.DEVICE_KINDS[kind]
         return Description(tuple(shape), mxnet_engine.DTYPES[dtype], kind_name, index)
 
@@ -149,7 +152,7 @@ class MXNet(Framework):
                 out = call.array_type(new_result())
             operands = [*arrays, out]
             if launch.workspace is not None:
-                operands.append(mx.nd.NDArray(new_workspace()))
+                operands.append(_NDArray(new_workspace()))
             if launch.has_work:
                 push([operand.handle.value for operand in operands])
             return out

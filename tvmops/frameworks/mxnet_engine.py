@@ -1,70 +1,56 @@
 """MXNet's C interface, for 1.9 and 2.0. Its Python properties cost microseconds each."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_int64, c_void_p
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tvmops.errors import TvmopsError
-from tvmops.runtime import glue
-from tvmops.runtime.launch import Launch
 from tvmops.workload import Shape
+
+if TYPE_CHECKING:
+    from tvmops.runtime.launch import Launch
 
 DTYPES = {0: "float32", 1: "float64", 2: "float16", 3: "uint8", 4: "int32", 5: "int8", 6: "int64"}
 DTYPES |= {7: "bool", 8: "int16", 9: "uint16", 10: "uint32", 11: "uint64", 12: "bfloat16"}
 DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 5: "cpu"}  # 3 is pinned memory and 5 shared
-
-_Extents = ctypes.POINTER(c_int64)
 
 
 class Engine:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
 
-    def _find(self, *names: str) -> Any:
+    def find(self, *names: str) -> Any:
         """The first of these functions that this version has, or None."""
         return next((self._library[name] for name in names if hasattr(self._library, name)), None)
 
-    def _check(self, status: int) -> None:
+    def check(self, status: int) -> None:
         if status:
             self._library.MXGetLastError.restype = ctypes.c_char_p
             raise TvmopsError(self._library.MXGetLastError().decode(errors="replace"))
 
-    @functools.cached_property
-    def inspect(self) -> Callable[[c_void_p], tuple[int, ...]]:
-        """A function from a handle to its dtype flag, device type, device id and extents."""
-        get_shape = self._find("MXNDArrayGetShapeEx64", "MXNDArrayGetShape64")
-        get_dtype, get_context = self._find("MXNDArrayGetDType"), self._find("MXNDArrayGetContext")
-
-        def inspect(handle: c_void_p) -> tuple[int, ...]:
-            rank, extents, dtype, kind, index = c_int(), _Extents(), c_int(), c_int(), c_int()
-            if status := get_shape(handle, byref(rank), byref(extents)):
-                self._check(status)
-            get_dtype(handle, byref(dtype))
-            get_context(handle, byref(kind), byref(index))
-            return dtype.value, kind.value, index.value, *extents[: rank.value]
-
-        return inspect
-
     def allocator(self, shape: Shape, dtype: str, kind: str, index: int) -> Callable[[], c_void_p]:
         """A function that makes a new array. Its memory is taken when the engine first needs it."""
-        create = self._find("MXNDArrayCreateEx64", "MXNDArrayCreate64")
+        create = self.find("MXNDArrayCreateEx64", "MXNDArrayCreate64")
         flag = next(flag for flag, name in DTYPES.items() if name == dtype)
         extents, device_type = (c_int64 * len(shape))(*shape), 2 if kind == "cuda" else 1
 
         def allocate() -> c_void_p:
             handle = c_void_p()
-            self._check(create(extents, len(shape), device_type, index, 1, flag, byref(handle)))
+            self.check(create(extents, len(shape), device_type, index, 1, flag, byref(handle)))
             return handle
 
         return allocate
 
     def pusher(self, launch: Launch) -> Callable[[Sequence[int]], None]:
         """A function that queues the launch on the arrays with these handles."""
-        bridge, entry_points = glue.library().tvmops_mxnet_push, self._entry_points
+        bridge, entry_points = launch.glue.tvmops_mxnet_push, self._entry_points
 
         def push(handles: Sequence[int]) -> None:
             if error := bridge(entry_points, launch.pointer, launch.pack(*handles)):
@@ -73,16 +59,16 @@ class Engine:
         return push
 
     @functools.cached_property
-    def _entry_points(self) -> "ctypes.Array[c_void_p]":
+    def _entry_points(self) -> ctypes.Array[c_void_p]:
         """`Engine` in native/mxnet_bridge.cc."""
         required = ["MXEnginePushSyncND", "MXShallowCopyNDArray", "MXNDArrayCreateNone"]
         required += ["MXNDArrayFree", "MXNDArrayToDLPack", "MXGetLastError"]
-        if missing := [name for name in required if not self._find(name)]:
+        if missing := [name for name in required if not self.find(name)]:
             raise TvmopsError(f"this MXNet lacks {', '.join(missing)}")
         functions = [
-            *map(self._find, required),
-            self._find("_ZNK5mxnet7NDArray15Reorder2DefaultEv"),
-            self._find(
+            *map(self.find, required),
+            self.find("_ZNK5mxnet7NDArray15Reorder2DefaultEv"),
+            self.find(
                 "_ZN5mxnet7NDArray20InvalidateMKLDNNDataEv",
                 "_ZN5mxnet7NDArray18InvalidateDNNLDataEv",
             ),
@@ -92,6 +78,29 @@ class Engine:
     def threads(self) -> int:
         """The size of the engine's OpenMP team."""
         return _count_threads(self._library, os.getpid())
+
+
+class Inspector(threading.local):
+    """`inspect(handle)` gives an array's dtype flag, device type, device id and extents.
+
+    Making ctypes objects takes longer than the calls, so each thread makes its own once.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        get_shape = engine.find("MXNDArrayGetShapeEx64", "MXNDArrayGetShape64")
+        get_dtype, get_context = map(engine.find, ["MXNDArrayGetDType", "MXNDArrayGetContext"])
+        rank, dtype, kind, index = numbers = [c_int() for _ in range(4)]
+        extents = ctypes.POINTER(c_int64)()
+        to_extents, to_rank, to_dtype, to_kind, to_index = map(byref, [extents, *numbers])
+
+        def inspect(handle: c_void_p) -> tuple[int, ...]:
+            if status := get_shape(handle, to_rank, to_extents):
+                engine.check(status)
+            get_dtype(handle, to_dtype)
+            get_context(handle, to_kind, to_index)
+            return dtype.value, kind.value, index.value, *extents[: rank.value]
+
+        self.inspect = inspect
 
 
 def storage_of(handle: c_void_p) -> int:

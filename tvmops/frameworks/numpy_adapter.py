@@ -1,8 +1,11 @@
 """NumPy. Kernels get as many threads as NumPy's BLAS has."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import threadpoolctl
@@ -19,7 +22,9 @@ from tvmops.frameworks.framework import (
     Runner,
 )
 from tvmops.frameworks.matrices import dot_of_matrices
-from tvmops.runtime.launch import Launch
+
+if TYPE_CHECKING:
+    from tvmops.runtime.launch import Launch
 
 _NATIVE = {"dot": lambda call: dot_of_matrices(call, np.dot)}
 
@@ -27,13 +32,9 @@ _NATIVE = {"dot": lambda call: dot_of_matrices(call, np.dot)}
 class NumPy(Framework):
     name = "numpy"
     version = np.__version__
+    uses_openmp = False
     functions = {"dot": np.dot}
-
-    def signature(self, arrays: Arrays, out: Array) -> Hashable:
-        signature: tuple[object, ...] = ()
-        for array in arrays if out is None else (*arrays, out):
-            signature += (type(array), array.shape, array.dtype)
-        return signature
+    signature = attrgetter("__class__", "shape", "dtype")
 
     def conditions(self, call: Call) -> Conditions:
         return _blas_threads()(), "", False

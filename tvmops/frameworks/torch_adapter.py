@@ -1,7 +1,10 @@
 """PyTorch. Kernels run on its current stream, or on its OpenMP threads."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 import torch
 from numpy.typing import NDArray
@@ -18,7 +21,9 @@ from tvmops.frameworks.framework import (
     Runner,
 )
 from tvmops.frameworks.matrices import dot_of_matrices
-from tvmops.runtime.launch import Launch
+
+if TYPE_CHECKING:
+    from tvmops.runtime.launch import Launch
 
 # The public forms of these cost microseconds each. PyTorch's own compiled code calls the same.
 _C: Any = torch._C
@@ -31,12 +36,7 @@ class Torch(Framework):
     name = "torch"
     version = str(torch.__version__)
     functions = {"dot": torch.mm}
-
-    def signature(self, arrays: Arrays, out: Array) -> Hashable:
-        signature: tuple[object, ...] = ()
-        for array in arrays if out is None else (*arrays, out):
-            signature += (array.shape, array.dtype, array.device)
-        return signature
+    signature = attrgetter("shape", "dtype", "device")
 
     def conditions(self, call: Call) -> Conditions:
         on_gpu, precision = call.kind == "cuda", ""

@@ -12,7 +12,6 @@ from tvmops.frameworks.framework import Array, Arrays, Call, Conditions, Framewo
 from tvmops.ops.operator import Operator
 from tvmops.records import Settings
 from tvmops.runtime import modes, policy
-from tvmops.runtime.launch import Launch
 from tvmops.runtime.policy import Caller, Choice
 from tvmops.workload import ITEM_BYTES
 
@@ -37,29 +36,28 @@ class Route:
     detour: "Route | None" = None  # for arrays that lack it, or have gaps
 
 
-def call(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> Array:
-    chosen = route(operator, arrays, options, out)
-    result = chosen.run(arrays, out)
-    chosen.counter[chosen.path] += 1
-    return result
-
-
-def route(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> Route:
+def runner(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> Runner:
+    """Count the call, and return the function that serves it."""
+    key = None
     try:
-        signature = _known_types[type(arrays[0])].signature(arrays, out)
-        plan = _plans[operator, options, _thread.mode, signature]
+        sign = _known_types[type(arrays[0])].signature
+        key = operator, options, _thread.mode, out is None or sign(out), *map(sign, arrays)
+        plan = _plans[key]
     except (KeyError, AttributeError):  # a new signature, or a stranger among the arrays
-        plan = plan_for(operator, arrays, options, out)
-    return plan.only_route or plan.route(arrays, out)
+        plan = None
+    if plan is None:
+        plan = new_plan(operator, arrays, options, out)
+        if len(_plans) >= MAX_PLANS:
+            _plans.clear()
+        if key:
+            _plans[key] = plan
+    route = plan.only_route or plan.route(arrays, out)
+    route.counter[route.path] += 1
+    return route.run
 
 
-def plan_for(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> "Plan":
-    framework, described = frameworks.describe_call(operator, arrays, options, out)
-    plan = Plan(framework, described, modes.current())
-    if len(_plans) >= MAX_PLANS:
-        _plans.clear()
-    _plans[operator, options, _thread.mode, framework.signature(arrays, out)] = plan
-    return plan
+def new_plan(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> "Plan":
+    return Plan(*frameworks.describe_call(operator, arrays, options, out), modes.current())
 
 
 def forget() -> None:
@@ -126,13 +124,16 @@ class Plan:
         threads = min(settings.threads, 1) if _is_forked_child else settings.threads
         if optional and threads != settings.threads:
             raise TvmopsError("a forked child runs kernels on one thread, unlike the record")
+        from tvmops.runtime.launch import Launch  # a third of `import tvmops`, if it were there
+
         try:
-            run = self._framework.tuned(self._call, Launch(choice.candidate, workload, threads))
+            launch = Launch(choice.candidate, workload, threads)
+            run = self._framework.tuned(self._call, launch)
         except TvmopsError as error:
             if self._mode is modes.AUTO:
                 _warn_once(f"tvmops falls back: {error}")
             raise
-        alignment = choice.candidate.family.alignment(workload, choice.candidate.variant)
+        alignment = launch.alignment
         if optional:
             gaps = f"the kernel needs contiguous arrays at multiples of {alignment} bytes"
             detour = self._fallback(Choice(None, gaps))

@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import struct
-from pathlib import Path
 
 from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
@@ -64,11 +63,13 @@ class Launch:
         )
         self.pointer = ctypes.c_void_p(ctypes.addressof(self._native))
         self.pack = struct.Struct(f"{len(operands)}P").pack
-        self._launch = glue.library().tvmops_launch
+        self.glue = glue.library()
 
     def __call__(self, addresses: list[int], stream: int = 0) -> None:
         """Run on the inputs, the output and, if the kernel has one, the workspace."""
-        if self.has_work and (error := self._launch(self.pointer, self.pack(*addresses), stream)):
+        if not self.has_work:
+            return
+        if error := self.glue.tvmops_launch(self.pointer, self.pack(*addresses), stream):
             raise TvmopsError(error.decode(errors="replace"))
 
 
@@ -76,7 +77,7 @@ class Launch:
 def _load(candidate: Candidate) -> ctypes.c_void_p:
     if candidate.device.kind == "cuda":
         glue.load_cuda_runtime()
-    path: Path = binaries.obtain(candidate).path
+    path = binaries.obtain(candidate).path
     kernel = ctypes.c_void_p()
     if error := glue.library().tvmops_load(os.fsencode(path), ctypes.byref(kernel)):
         raise TvmopsError(f"cannot load {path}: {error.decode(errors='replace')}")

@@ -58,14 +58,19 @@ class Arena:
         return api.explain(api.function_of(self.operator), *self.arrays, **flags)
 
     def time(
-        self, contenders: Mapping[str, Contender], seconds: float
+        self,
+        contenders: Mapping[str, Contender],
+        seconds: float,
+        min_rounds: int = timing.MIN_ROUNDS,
     ) -> dict[Clock, dict[str, list[float]]]:
         """Each contender's samples, on every clock that this framework and device have."""
         samplers = {name: self._samplers(contender) for name, contender in contenders.items()}
         clocks = list(next(iter(samplers.values())))
         return {
             clock: timing.interleave(
-                {name: own[clock] for name, own in samplers.items()}, seconds / len(clocks)
+                {name: own[clock] for name, own in samplers.items()},
+                seconds / len(clocks),
+                min_rounds,
             )
             for clock in clocks
         }
@@ -96,7 +101,7 @@ class Arena:
             wait()
             return time.perf_counter() - start
 
-        length = timing.SAMPLE_SECONDS * (1 if self.device.kind == "cuda" else 4)
+        length = timing.SAMPLE_SECONDS * (1 if self.framework.uses_openmp else 8)
         samplers: dict[Clock, timing.Sampler] = {}
         with _entering(contender):
             call_and_wait()
@@ -111,7 +116,7 @@ class Arena:
             samplers["waited"] = timing.one_by_one(call_and_wait, length)
 
         def in_mode(sampler: timing.Sampler) -> timing.Sampler:
-            if self.device.kind == "cpu":
+            if not self.framework.uses_openmp:
                 sampler = timing.undisturbed(sampler, call_and_wait)
 
             def sample() -> float:

@@ -45,7 +45,7 @@ def one_by_one(call: Callable[[], object], length: float) -> Sampler:
 
 
 def undisturbed(sampler: Sampler, warm_up: Callable[[], object]) -> Sampler:
-    """Idle BLAS and OpenMP threads spin for a while, and would slow the next contender."""
+    """A pool's idle threads spin for a while, and would slow a contender with another pool."""
 
     def sample() -> float:
         for _ in range(60):
@@ -59,10 +59,12 @@ def undisturbed(sampler: Sampler, warm_up: Callable[[], object]) -> Sampler:
     return sample
 
 
-def interleave(samplers: Mapping[Name, Sampler], seconds: float) -> dict[Name, list[float]]:
+def interleave(
+    samplers: Mapping[Name, Sampler], seconds: float, min_rounds: int = MIN_ROUNDS
+) -> dict[Name, list[float]]:
     samples: dict[Name, list[float]] = {name: [] for name in samplers}
     order, end, rounds = list(samplers), time.monotonic() + seconds, 0
-    while rounds < MIN_ROUNDS or time.monotonic() < end:
+    while rounds < min_rounds or time.monotonic() < end:
         for name in order:
             samples[name].append(samplers[name]())
         order.reverse()  # nobody always inherits the same neighbour's heat
@@ -79,4 +81,4 @@ def race(tuned: Sequence[float], native: Sequence[float]) -> Race:
     ratios = [theirs / ours for ours, theirs in zip(tuned, native, strict=True)]
     low, middle, high = statistics.quantiles(ratios, n=4)
     noise = 1.57 * (high - low) / middle / math.sqrt(len(ratios))
-    return Race(microseconds(tuned), microseconds(native), round(noise, 4))
+    return Race(microseconds(tuned), microseconds(native), round(middle, 4), round(noise, 4))

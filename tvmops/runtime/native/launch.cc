@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <tvm/ffi/c_api.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <mutex>
@@ -26,7 +27,11 @@ struct Kernel {
 
 namespace {
 
+// Threads claim small tasks as they go, so that a slow or shared core holds nobody up.
+constexpr int kTasksPerThread = 64;
+
 thread_local int team_size = 1;
+thread_local int task_count = 1;
 thread_local bool has_team = false;
 
 struct TaskGroup {  // TVMParallelGroupEnv
@@ -37,17 +42,15 @@ struct TaskGroup {  // TVMParallelGroupEnv
 // Stands in for TVM's thread pool, which ignores taskset, hangs after a fork and competes with
 // the framework's threads. OpenMP's threads are the framework's own.
 int ParallelLaunch(int (*task)(int, TaskGroup*, void*), void* closure, int) {
-  if (team_size == 1) {
+  if (task_count == 1) {
     TaskGroup alone{nullptr, 1};
     return task(0, &alone, closure);
   }
   has_team = true;
   int failed = 0;
-#pragma omp parallel num_threads(team_size) reduction(| : failed)
-  {
-    TaskGroup group{nullptr, omp_get_num_threads()};
-    failed = task(omp_get_thread_num(), &group, closure);
-  }
+  TaskGroup group{nullptr, task_count};
+#pragma omp parallel for num_threads(team_size) schedule(dynamic) reduction(| : failed)
+  for (int id = 0; id < group.size; ++id) failed |= task(id, &group, closure);
   return failed;
 }
 
@@ -128,6 +131,7 @@ extern "C" const char* tvmops_load(const char* path, Kernel** kernel) {
 extern "C" const char* tvmops_launch(const Launch* launch, void* const* addresses, void* stream) {
   if (launch->device.device_type == kDLCPU) {
     team_size = launch->threads;
+    task_count = team_size == 1 ? 1 : team_size * kTasksPerThread;
     return Call(*launch, addresses) ? TakeError() : nullptr;
   }
   void* previous;
@@ -137,9 +141,9 @@ extern "C" const char* tvmops_launch(const Launch* launch, void* const* addresse
   return error;
 }
 
-// For CPU kernels: how many threads to share the work among, if at most `useful` would pay.
-// The team itself is whole or absent, because OpenMP ends the threads that a smaller one omits.
-extern "C" int64_t tvmops_limit_threads(int64_t useful) {
-  if (useful <= 1) return team_size = 1;
-  return useful < team_size ? useful : team_size;
+// A CPU kernel says that more than `useful` tasks would not pay, and learns how many threads run
+// them. The team is whole or absent, because OpenMP ends the threads that a smaller one omits.
+extern "C" int64_t tvmops_limit_tasks(int64_t useful) {
+  task_count = std::clamp<int64_t>(useful, 1, task_count);
+  return std::min(task_count, team_size);
 }

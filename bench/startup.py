@@ -1,0 +1,32 @@
+"""What a program pays once. Import nothing here that `import tvmops` does not."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+from tvmops import api, frameworks
+from tvmops.device import Device
+from tvmops.ops import OPERATORS
+from tvmops.workload import Workload
+
+_TIME_IMPORT = "from time import perf_counter as now; t = now(); import tvmops; print(now() - t)"
+
+
+def import_seconds(environment: dict[str, str]) -> float:
+    command = [sys.executable, "-P", "-c", _TIME_IMPORT]
+    times = [float(subprocess.check_output(command, env=environment)) for _ in range(5)]
+    return round(statistics.median(times), 4)
+
+
+def first_call_seconds(framework_name: str, workload: Workload, device: Device) -> float:
+    """For a new worker: reading the logs, loading the runtime and a cached kernel, running it."""
+    framework, operator = frameworks.load(framework_name), OPERATORS[workload.operator]
+    arrays = [framework.from_numpy(each, device) for each in operator.example(workload).inputs]
+    wait = framework.waiter(device) or (lambda: None)
+    wait()
+    start = time.perf_counter()
+    with api.mode("tuned"):
+        api.function_of(operator)(*arrays, **dict.fromkeys(workload.flags, True))
+    wait()
+    return round(time.perf_counter() - start, 4)
