@@ -1,6 +1,7 @@
 """Reading and appending to tuning logs: JSON Lines files, one for each device."""
 
 import fcntl
+import functools
 import os
 import re
 import warnings
@@ -10,12 +11,13 @@ from pathlib import Path
 
 import msgspec
 
-from tvmops import folders, schedules
+from tvmops import folders, parsing, schedules
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.records import FORMAT, Record
 
 _decode = msgspec.json.Decoder(Record).decode
+_check_workload = functools.lru_cache(parsing.parse_workload)  # its trials stand together
 
 
 class _Header(msgspec.Struct):
@@ -95,6 +97,7 @@ def _parse(line: str) -> Record:
         record = _decode(line)
     except msgspec.DecodeError as error:
         raise ValueError(_explain_rejection(line, error)) from None
+    _check_workload(record.workload)
     family = schedules.named(record.family)
     if family is None:
         raise ValueError(f"unknown family {record.family!r}")

@@ -16,6 +16,7 @@ class Config:
     vectors: int  # across the register tile
     depth: int  # of one packed block, along k
     width: int  # of one packed block of B, which should stay in L2 or L3
+    strips: int  # register tiles down one packed band of A
 
 
 class PackedGemm(Family[GemmLayout, Config]):
@@ -27,8 +28,9 @@ class PackedGemm(Family[GemmLayout, Config]):
     choices = {
         "rows": (4, 6, 8, 12, 14),
         "vectors": (2, 3, 4),
-        "depth": (192, 256, 384, 576),
-        "width": (192, 384, 576, 1152, 2304),
+        "depth": (256, 384, 768, 1152),
+        "width": (192, 384, 576, 1152),
+        "strips": (1, 2, 4, 8),
     }
 
     def variant(self, workload: Workload, device: Device) -> GemmLayout:
@@ -42,7 +44,7 @@ class PackedGemm(Family[GemmLayout, Config]):
 
     def default(self, workload: Workload, device: Device) -> Config:
         vectors = VECTOR_UNITS[device.arch].registers // 8
-        return Config(rows=6, vectors=vectors, depth=384, width=1152)
+        return Config(rows=6, vectors=vectors, depth=1152, width=1152, strips=4)
 
     def workspace(self, workload: Workload) -> Shape | None:
         """Half-precision results keep their partial sums in float32 between blocks of k."""

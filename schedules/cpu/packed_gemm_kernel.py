@@ -1,7 +1,7 @@
 """The kernel of `PackedGemm`.
 
 The threads pack a block of B together, into panels as wide as a register tile. Then each takes
-strips of A as tall as one, packs them to stay in L1, and multiplies them by every panel.
+bands of A, packs them into strips as tall as one, and multiplies every strip by every panel.
 
 Sizes are held in variables, not `T.let`s: TVM would inline those and simplify for minutes.
 """
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
 K_UNROLL = 8
+RUN = 384  # products summed in one chain; longer ones would be less accurate than a BLAS
+LINE = 16  # float32 values in a cache line
 
 
 def share(total: Any, parts: Any, index: Any) -> Any:
@@ -28,15 +30,25 @@ def share(total: Any, parts: Any, index: Any) -> Any:
     return total * index // parts
 
 
+def prefetch_tile(matrix: Any, top: Any, left: Any, rows: int, columns: int) -> None:
+    """For writing. It is harmless outside the matrix."""
+    for i in range(rows):
+        for j in (*range(0, columns, LINE), columns - 1):
+            address = T.address_of(matrix[top + i, left + j])
+            T.evaluate(T.call_intrin("void", "tirx.prefetch", address, 1, 3, 1))
+
+
 def packed_gemm(config: Config, layout: GemmLayout, lanes: int) -> Any:
     rows, vectors, max_depth = config.rows, config.vectors, config.depth
     columns = vectors * lanes
     max_panels = max(1, config.width // columns)
     dtype, align = layout.dtype, ITEM_BYTES[layout.dtype]
+    band_rows, strip_size = config.strips * rows, rows * (max_depth + lanes)
 
-    def a_at(i: Any, k: Any) -> Any:
+    def a_at(strip: Any, i: Any, k: Any) -> Any:
         """Packed A keeps A's own order, so that packing it is a plain copy."""
-        return k * rows + i if layout.transpose_a else i * (max_depth + lanes) + k
+        within = k * rows + i if layout.transpose_a else i * (max_depth + lanes) + k
+        return strip * strip_size + within
 
     def b_row(panel: Any, k: Any) -> Any:
         """The spare row keeps the panels out of each other's cache sets."""
@@ -64,82 +76,107 @@ def packed_gemm(config: Config, layout: GemmLayout, lanes: int) -> Any:
 
     @no_type_check
     @T.inline
-    def pack_a(A, packed, i0, k0, depth, M):
+    def pack_a(A, packed, strip, i0, k0, depth, M):
         # Rows past the edge repeat the last one too.
         if layout.transpose_a:
             for k in range(depth):
                 for i in T.unroll(rows):
-                    packed[a_at(i, k)] = T.float32(A[k0 + k, T.min(i0 + i, M - 1)])
+                    packed[a_at(strip, i, k)] = T.float32(A[k0 + k, T.min(i0 + i, M - 1)])
         else:
             for v in range(depth // lanes):
                 for i in T.unroll(rows):
                     row: T.int64 = T.min(i0 + i, M - 1)
                     for e in T.vectorized(lanes):
-                        packed[a_at(i, v * lanes + e)] = T.float32(A[row, k0 + v * lanes + e])
+                        packed[a_at(strip, i, v * lanes + e)] = T.float32(
+                            A[row, k0 + v * lanes + e]
+                        )
             for k in range(depth // lanes * lanes, depth):
                 for i in T.unroll(rows):
-                    packed[a_at(i, k)] = T.float32(A[T.min(i0 + i, M - 1), k0 + k])
+                    packed[a_at(strip, i, k)] = T.float32(A[T.min(i0 + i, M - 1), k0 + k])
 
-    def multiply_step(sums: RegisterTile, a: Any, b: Any, p: Any, k: Any) -> None:
-        sums.add_outer_product(lambda i: a[a_at(i, k)], b, b_row(p, k))
+    def multiply_step(sums: RegisterTile, a: Any, b: Any, strip: Any, panel: Any, k: Any) -> None:
+        sums.add_outer_product(lambda i: a[a_at(strip, i, k)], b, b_row(panel, k))
 
     @no_type_check
     @T.inline
-    def multiply_tile(C, partial, a, b, edge, p, i0, j0, depth, first, last, M, N):
-        sums = T.meta_var(RegisterTile(rows, vectors, lanes))
-        for k in range(depth // K_UNROLL):
-            for u in T.unroll(K_UNROLL):
-                multiply_step(sums, a, b, p, k * K_UNROLL + u)
-        for k in range(depth // K_UNROLL * K_UNROLL, depth):
-            multiply_step(sums, a, b, p, k)
+    def multiply_tile(tile, a, b, strip, panel, depth):
+        for run in range(T.max(T.ceildiv(depth, RUN), 1)):
+            start: T.int64 = run * RUN
+            length: T.int64 = T.min(RUN, depth - start)
+            sums = T.meta_var(RegisterTile(rows, vectors, lanes))
+            for k in range(length // K_UNROLL):
+                for u in T.unroll(K_UNROLL):
+                    multiply_step(sums, a, b, strip, panel, start + k * K_UNROLL + u)
+            for k in range(length // K_UNROLL * K_UNROLL, length):
+                multiply_step(sums, a, b, strip, panel, start + k)
+            if run > 0:
+                sums.add_from(tile)
+            sums.store(tile)
 
-        if i0 + rows <= M and j0 + columns <= N:
-            if not first:
-                sums.add_from(partial, i0, j0)
-            if last:
-                sums.store(C, i0, j0)
-            else:
-                sums.store(partial, i0, j0)
+    @no_type_check
+    @T.inline
+    def store(C, partial, i, j, value, first, last):
+        if first and last:
+            C[i, j] = T.Cast(dtype, value)
+        elif first:
+            partial[i, j] = value
+        elif last:
+            C[i, j] = T.Cast(dtype, partial[i, j] + value)
         else:
-            sums.store(edge, 0, 0)  # registers cannot be indexed by a variable
-            for i, j in T.grid(T.min(rows, M - i0), T.min(columns, N - j0)):
-                total: T.float32 = edge[i, j]
-                if not first:
-                    total += partial[i0 + i, j0 + j]
-                if last:
-                    C[i0 + i, j0 + j] = T.Cast(dtype, total)
-                else:
-                    partial[i0 + i, j0 + j] = total
+            partial[i, j] += value
+
+    @no_type_check
+    @T.inline
+    def store_tile(C, partial, tile, i0, j0, first, last, M, N):
+        for i in range(T.min(rows, M - i0)):
+            if j0 + columns <= N:
+                for j in T.vectorized(columns):
+                    store(C, partial, i0 + i, j0 + j, tile[i, j], first, last)
+            else:
+                for j in range(N - j0):
+                    store(C, partial, i0 + i, j0 + j, tile[i, j], first, last)
+
+    @no_type_check
+    @T.inline
+    def multiply_block(A, b, C, partial, j0, panels, k0, depth, team, M, N, K):
+        """Every band of A by one packed block of B. Few bands are cut up, to occupy the team."""
+        first: T.bool = k0 == 0
+        last: T.bool = k0 + depth == K
+        bands: T.int64 = T.ceildiv(M, band_rows)
+        cuts: T.int64 = T.ceildiv(4 * team - 3, bands)
+        for task in T.parallel(bands * cuts):
+            a = T.alloc_buffer((config.strips * strip_size,), "float32")
+            tile = T.alloc_buffer((rows, columns), "float32")
+            top: T.int64 = task % bands * band_rows
+            strips: T.int64 = T.min(config.strips, T.ceildiv(M - top, rows))
+            left: T.int64 = share(panels, cuts, task // bands)
+            right: T.int64 = share(panels, cuts, task // bands + 1)
+            for strip in range(strips):
+                pack_a(A, a, strip, top + strip * rows, k0, depth, M)
+            for panel in range(left, right):
+                for strip in range(strips):
+                    i: T.int64 = top + strip * rows
+                    j: T.int64 = j0 + panel * columns
+                    prefetch_tile(partial, i, j, rows, columns)
+                    multiply_tile(tile, a, b, strip, panel, depth)
+                    store_tile(C, partial, tile, i, j, first, last, M, N)
 
     @no_type_check
     @T.inline
     def multiply(A, B, C, partial, M, N, K):
-        strips: T.int64 = T.ceildiv(M, rows)
         panels: T.int64 = T.ceildiv(N, columns)
-        work: T.int64 = strips * rows * panels * columns * K
+        work: T.int64 = T.max(M, rows) * panels * columns * K
         team: T.int64 = T.call_extern("int64", "tvmops_limit_tasks", work // WORK_PER_TASK)
-        cuts: T.int64 = T.ceildiv(4 * team - 3, strips)  # of each strip, if strips are few
         b = T.alloc_buffer((b_row(max_panels, 0), columns), "float32")
         k_blocks: T.int64 = T.max(T.ceildiv(K, max_depth), 1)
         n_blocks: T.int64 = T.ceildiv(panels, max_panels)
         for n_block, k_block in T.grid(n_blocks, k_blocks):
-            p0: T.int64 = share(panels, n_blocks, n_block)
-            width: T.int64 = share(panels, n_blocks, n_block + 1) - p0
+            j0: T.int64 = share(panels, n_blocks, n_block) * columns
+            width: T.int64 = share(panels, n_blocks, n_block + 1) - j0 // columns
             k0: T.int64 = share(K, k_blocks, k_block)
             depth: T.int64 = share(K, k_blocks, k_block + 1) - k0
-            first: T.bool = k_block == 0
-            last: T.bool = k_block == k_blocks - 1
-            pack_b(B, b, k0, depth, p0 * columns, width, N)
-            for task in T.parallel(strips * cuts):
-                a = T.alloc_buffer((rows * (max_depth + lanes),), "float32")
-                edge = T.alloc_buffer((rows, columns), "float32")
-                i0: T.int64 = task % strips * rows
-                left: T.int64 = share(width, cuts, task // strips)
-                right: T.int64 = share(width, cuts, task // strips + 1)
-                pack_a(A, a, i0, k0, depth, M)
-                for p in range(left, right):
-                    j: T.int64 = (p0 + p) * columns
-                    multiply_tile(C, partial, a, b, edge, p, i0, j, depth, first, last, M, N)
+            pack_b(B, b, k0, depth, j0, width, N)
+            multiply_block(A, b, C, partial, j0, width, k0, depth, team, M, N, K)
 
     @no_type_check
     @T.prim_func(s_tir=True)

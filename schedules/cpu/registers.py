@@ -24,13 +24,12 @@ class RegisterTile:
         """Add `column(i) * matrix[row, j]` to each sum."""
         self._add(lambda i, j: T.Broadcast(column(i), self._lanes) * matrix[row, self._span(j)])
 
-    def add_from(self, matrix: Any, top: Any, left: Any) -> None:
-        self._add(lambda i, j: matrix[top + i, self._span(left + j)])
+    def add_from(self, tile: Any) -> None:
+        self._add(lambda i, j: tile[i, self._span(j)])
 
-    def store(self, matrix: Any, top: Any, left: Any) -> None:
+    def store(self, tile: Any) -> None:
         for (i, j), vector in self._vectors.items():
-            rounded = T.Cast(f"{matrix.dtype}x{self._lanes}", vector[self._span(0)])
-            T.buffer_store(matrix, rounded, [top + i, self._span(left + j)])
+            T.buffer_store(tile, vector[self._span(0)], [i, self._span(j)])
 
     def _add(self, term: Callable[[int, int], Any]) -> None:
         for (i, j), vector in self._vectors.items():

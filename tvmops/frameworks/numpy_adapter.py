@@ -40,7 +40,8 @@ class NumPy(Framework):
         return _blas_threads()(), "", False
 
     def can_write(self, out: Array, arrays: Arrays) -> bool:
-        if not out.flags.carray:  # a read-only `out` gets NumPy's own error from `assign`
+        # A read-only `out` gets NumPy's own error from `assign`.
+        if not (out.flags.carray and out.dtype.isnative):
             return False
         return not any(np.may_share_memory(out, array) for array in arrays)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tvmops import log, parsing, schedules
 from tvmops.device import Device
-from tvmops.errors import InputError, TvmopsError
+from tvmops.errors import TvmopsError
 from tvmops.records import Record, Settings
 from tvmops.runtime import glue, policy
 from tvmops.schedules.family import Candidate
@@ -132,15 +132,14 @@ class _Run:
         for record in [] if self.request.refresh else self._records:
             if record.staleness(device) or record.threads != self.equipment.threads:
                 continue
-            with contextlib.suppress(InputError):  # a later release's operator
-                workload = parsing.parse_workload(record.workload)
-                candidate = policy.candidate_of(record, workload, device)
-                if candidate is None or limits.refusal(workload, device):
-                    continue
-                if workload in searches and candidate in searches[workload].space:
-                    searches[workload].remember(candidate, record.kernel_us)
-                else:
-                    self.equipment.model.learn(workload, candidate, record.kernel_us or math.inf)
+            workload = parsing.parse_workload(record.workload)
+            candidate = policy.candidate_of(record, workload, device)
+            if candidate is None or limits.refusal(workload, device):
+                continue
+            if workload in searches and candidate in searches[workload].space:
+                searches[workload].remember(candidate, record.kernel_us)
+            else:
+                self.equipment.model.learn(workload, candidate, record.kernel_us or math.inf)
 
     def _logged(self, search: Search) -> list[Candidate]:
         """The configs that won this workload before: this device's first, then the latest."""

@@ -1,0 +1,128 @@
+import csv
+import json
+import shlex
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import tvmops
+from tests.support import log_a_race
+from tvmops import device, frameworks, log
+from tvmops.bench import runner
+from tvmops.bench.suites import SUITES
+from tvmops.cli import main
+from tvmops.runtime import dispatch
+
+A = np.ones((16, 16), np.float32)
+ON_CPU = "--target llvm --framework numpy"
+
+
+def run(command, status=0):
+    result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    dispatch.forget()
+    return result.output
+
+
+@pytest.mark.parametrize("target", ["cuda -arch=sm_120", "'cuda -arch=sm_120'"])
+def test_an_absent_gpu_is_named_and_nothing_is_logged(target, log_dir):
+    if any(gpu.arch == "sm_120" for gpu in device.gpus()):
+        pytest.skip("this machine has one")
+    output = run(f"tune --target {target}", status=1)
+    assert "no sm_120 GPU; found" in output
+    assert device.cpu().name in output
+    assert "--compile-only" in output
+    assert not log_dir.exists()
+
+
+def test_compile_only_reports_registers_and_shared_memory(log_dir):
+    output = run("tune --target cuda -arch=sm_120 --compile-only")
+    assert "registers  shared bytes" in output
+    rows = [line.split() for line in output.splitlines() if "cuda.mma_gemm" in line]
+    assert [row[1] for row in rows] == ["1024x1024", "4096x4096", "8192x8192"]
+    assert all(0 < int(row[-4]) <= 255 and row[-3] == "65,536" for row in rows)
+    assert not log_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("tune dot 2x3 4x5 float32", "cannot sum 3 against 4"),
+        ("tune --budget soon", "not a duration"),
+        ("tune --target opencl", "unknown target"),
+        ("tune --target llvm -arch=sm_120", "takes only -mcpu"),
+        ("tune --target llvm --space sm_120", "for GPUs"),
+        ("tune --file no-such-file.txt", "No such file"),
+        ("tune --suite everything", "dispatch"),
+        ("bench --json no/such/folder.json", "not a writable folder"),
+        ("explain", "Missing argument"),
+    ],
+)
+def test_wrong_usage_exits_with_2(command, cause):
+    assert cause in run(command, status=2)
+
+
+def test_tune_then_explain_logs_and_bench(tmp_path, monkeypatch):
+    monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.1)
+    # NumPy has no BLAS for float16, so the kernel wins on any machine.
+    workload, huge = "dot 96x96 96x96 float16", "dot 999999x999999 999999x999999 float16"
+    (tmp_path / "shapes.txt").write_text(f"{workload}\n{huge}\n")
+    assert "numpy: fallback, because this workload is not tuned" in run(
+        f"explain {workload} {ON_CPU}"
+    )
+
+    output = run(f"tune --file {tmp_path}/shapes.txt --budget 2s {ON_CPU}", status=1)
+    assert "at most about 2 s" in output
+    assert f"{huge}: too large" in output
+    assert [line for line in output.splitlines() if line.startswith(workload) and "tuned" in line]
+    assert "numpy: tuned, because the kernel took" in run(f"explain '{workload}' {ON_CPU}")
+    assert workload in run("logs")
+
+    output = run(f"bench {workload} {ON_CPU} --json {tmp_path}/out.json --csv {tmp_path}/out.csv")
+    (saved,) = json.loads((tmp_path / "out.json").read_text())["frameworks"][0]["rows"]
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert (saved["workload"], saved["path"], saved["clock"]) == (workload, "tuned", "waited")
+    assert all(saved[f"{name}_us"] > 0 for name in ["dispatch", "tuned", "untuned", "framework"])
+    assert float(row["overhead_us"]) == saved["overhead_us"] > 0
+    assert f"{saved['tuned_speedup']:.2f}x" in output
+    assert "A call that falls back to numpy" in output
+
+
+def test_the_dispatch_suite_is_the_float32_sweep():
+    names = [str(workload) for workload in SUITES["dispatch"]["cpu"]]
+    assert names == [f"dot {n}x{n} {n}x{n} float32" for n in range(1000, 1097, 4)]
+
+
+def test_logs_check_reports_stale_records_and_fails_on_damage():
+    log_a_race(A, A, changes={"device": "Other CPU"})
+    log_a_race(A, A, changes={"revision": 0})
+    log_a_race(A, A, waited=2, version="1.0")
+    output = run("logs check")
+    assert "1 stale and unused: measured on Other CPU" in output
+    assert "1 stale and unused: measured with revision 0" in output
+    assert f"1 timed against numpy 1.0, but {np.__version__} is installed" in output
+    with log.path_for(device.cpu()).open("a") as file:
+        file.write("[bold]oops\n")
+    assert "line 4: not a tuning record" in run("logs check", status=1)
+
+
+def test_after_build_no_call_compiles(caplog):
+    config = {"rows": 1, "columns": 16}
+    log_a_race(A, A, changes={"family": "cpu.generic_dot", "config": config})
+    assert "1 kernel(s) are ready" in run("build")
+    assert tvmops.explain(tvmops.dot, A, A).config == {"family": "cpu.generic_dot", **config}
+    assert "compiling" not in caplog.text
+
+
+def test_doctor_runs_kernels_through_every_framework():
+    output = run("doctor")
+    for name in frameworks.installed():
+        assert f"ok      {name} on cpu:0" in output
+    assert output.count("passed products, ordering") >= len(frameworks.installed())
+
+
+def test_doctor_fails_without_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "cache"))
+    assert "FAILED  numpy on cpu:0: products: building kernels needs a C++" in run("doctor", 1)

@@ -1,0 +1,164 @@
+import numpy as np
+import pytest
+
+import tvmops
+from tests.support import Front, assert_is_product, calls, log_a_race, run_script
+from tvmops import frameworks
+
+if "mxnet" not in frameworks.installed():
+    pytest.skip("mxnet is not installed", allow_module_level=True)
+
+front = Front("mxnet")
+mx = pytest.importorskip("mxnet")
+IS_VERSION_1 = mx.__version__.startswith("1.")
+
+
+def test_the_engine_orders_the_kernel_with_no_waits():
+    x, identity = mx.nd.zeros((300, 300)), mx.nd.array(np.eye(300))
+    for _ in range(100):
+        x += 1
+    with tvmops.mode("tuned"):
+        result = tvmops.dot(x, identity)
+    x[:] = 0
+    del x, identity
+    assert ((result + 1).asnumpy() == 101).all()
+
+
+def test_a_call_returns_before_its_operands_exist():
+    """The operand's producer cannot finish until the call has returned."""
+    output, _ = run_script("""
+        import threading, tvmops.mxnet, mxnet as mx
+        returned = threading.Event()
+
+        class Late(mx.operator.CustomOp):
+            def forward(self, is_train, req, in_data, out_data, aux):
+                print("in time" if returned.wait(60) else "the call waited")
+                self.assign(out_data[0], req[0], in_data[0] * 2)
+
+        @mx.operator.register("late")
+        class LateProperties(mx.operator.CustomOpProp):
+            def create_operator(self, *_):
+                return Late()
+
+        ones = mx.nd.ones((8, 8))
+        with tvmops.mode("tuned"):
+            tvmops.dot(ones, ones).wait_to_read()
+            result = tvmops.dot(mx.nd.Custom(ones, op_type="late"), ones)
+        returned.set()
+        print(result[0, 0].asscalar())
+    """)
+    assert output.split("\n")[:2] == ["in time", "16.0"]
+
+
+def test_arrays_in_onednn_layouts():
+    def convolve():
+        x, weight = front.random(1, 16, 16, 16), front.random(16, 16, 3, 3)
+        y = mx.nd.Convolution(x, weight, kernel=(3, 3), pad=(1, 1), num_filter=16, no_bias=True)
+        return y, weight
+
+    y_values, weight_values = map(front.values, convolve())
+    (y, weight), (out, _) = convolve(), convolve()
+    b, c = front.random(16, 16), front.random(3, 5)
+    with tvmops.mode("tuned"):
+        results = tvmops.dot(y, b, out=out), tvmops.dot(weight, c)
+    assert_is_product(front.values(results[0]), y_values, front.values(b))
+    assert_is_product(front.values(results[1]), weight_values, front.values(c))
+    np.testing.assert_array_equal(front.values(y), y_values)
+
+
+@pytest.mark.parametrize("storage", ["csr", "row_sparse"])
+def test_sparse_operands_fall_back(storage):
+    a, b = front.random(32, 32).relu(), front.random(32, 32, seed=1)
+    log_a_race(a, b)
+    tvmops.dot(a, b)
+    assert_is_product(*map(front.values, (tvmops.dot(a.tostype(storage), b), a, b)))
+    assert (calls("tuned"), calls("fallback")) == (1, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_recorded_calls_fall_back_and_get_gradients(dtype):
+    a, b = mx.nd.ones((4, 5), dtype=dtype), mx.nd.ones((5, 3), dtype=dtype)
+    log_a_race(a, b)
+    a.attach_grad()
+    with mx.autograd.record():
+        result = tvmops.dot(a, b)
+    result.backward()
+    assert (a.grad.asnumpy() == 3).all()
+    assert calls("tuned") == 0
+
+
+def test_the_kernel_runs_where_mxnet_has_no_operator():
+    a = mx.nd.ones((4, 4), dtype="float16")
+    assert (tvmops.dot(a, a).asnumpy() == 4).all()
+    assert calls("tuned") == 1
+    assert "mxnet has no such operator" in tvmops.explain(tvmops.dot, a, a).reason
+
+
+def test_nd_and_np_arrays_do_not_mix():
+    with pytest.raises(TypeError, match=r"a is mx\.nd array, b is mx\.np array"):
+        tvmops.dot(mx.nd.ones((2, 2)), mx.np.ones((2, 2)))
+
+
+def test_the_old_contrib_operators():
+    import tvmops.mxnet
+
+    a, b, out = front.random(20, 30), front.random(30, 10), mx.nd.zeros((20, 10))
+    results = [mx.nd.contrib.tvm_dot(a, b)]
+    assert (calls("fallback"), calls("tuned")) == (1, 0)
+    with tvmops.mode("fallback"):
+        results.append(mx.nd.contrib.tvm_dot_fallback(a=a, b=b, out=out))
+    log_a_race(a, b)
+    results.append(mx.nd.contrib.tvm_dot(a, b))
+    assert (calls("fallback"), calls("tuned")) == (1, 2)
+    assert results[1] is out
+    for result in results:
+        assert_is_product(*map(front.values, (result, a, b)))
+
+
+@pytest.mark.parametrize("steps", ["start_amp(); call()", "call(); start_amp(); call()"])
+def test_amp_still_casts(steps):
+    output, _ = run_script(f"""
+        import tvmops.mxnet, mxnet as mx
+        from mxnet{".contrib" * IS_VERSION_1} import amp
+        from tests.support import Front
+        x, narrow = mx.nd.ones((4, 4)), Front("mxnet").array([1.0], "bfloat16")
+
+        def start_amp():
+            amp.init("bfloat16")  # float16 is cast only on GPUs
+
+        def call():
+            with tvmops.mode("tuned"):
+                assert tvmops.dot(x, x)[0, 0] == mx.nd.contrib.tvm_dot(x, x)[0, 0] == 4
+
+        {steps}
+        print(mx.nd.exp(narrow).asnumpy().dtype)
+    """)
+    assert output.strip() == "float32"
+
+
+def test_a_hybridized_block_at_a_second_shape_exports_for_plain_mxnet(tmp_path):
+    class Gram(mx.gluon.HybridBlock):
+        if IS_VERSION_1:
+
+            def hybrid_forward(self, _, x):
+                return tvmops.dot(x, x, transpose_b=True)
+        else:
+
+            def forward(self, x):
+                return tvmops.dot(x, x, transpose_b=True)
+
+    arrays = Front("mxnet" if IS_VERSION_1 else "mxnet.np")
+    block = Gram()
+    block.hybridize()
+    with arrays.scope():
+        for x in (arrays.random(4, 6), arrays.random(9, 5)):
+            log_a_race(x, x, flags=["transpose_b"])
+            assert_is_product(*map(arrays.values, (block(x), x, x)), transpose_b=True)
+        block.export(str(tmp_path / "gram"))
+    output, _ = run_script(f"""
+        import numpy; vars(numpy).setdefault("bool", bool)
+        import mxnet as mx
+        block = mx.gluon.SymbolBlock.imports("{tmp_path}/gram-symbol.json", ["data"])
+        print(block(mx.{"nd" if IS_VERSION_1 else "np"}.ones((2, 3))).asnumpy().tolist())
+    """)
+    assert output.strip() == "[[3.0, 3.0], [3.0, 3.0]]"

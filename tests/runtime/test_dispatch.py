@@ -1,0 +1,153 @@
+"""Which path the logs choose."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import tvmops
+from tests.support import calls, log_a_race, make_comparison, make_record
+from tvmops import device, folders, log
+from tvmops.parsing import parse_workload
+from tvmops.records import Settings
+from tvmops.runtime import dispatch, modes, policy
+
+A = np.ones((16, 16), np.float32)
+WORKLOAD = parse_workload("dot 16x16 16x16 float32")
+
+
+def explain(*arrays, **options):
+    return tvmops.explain(tvmops.dot, *(arrays or (A, A)), **options)
+
+
+def test_an_untuned_call_falls_back_and_names_the_command():
+    tvmops.dot(A, A)
+    assert tvmops.stats() == {"dot 16x16 16x16 float32": {"tuned": 0, "fallback": 1}}
+    explanation = explain()
+    assert (explanation.path, explanation.config, explanation.speedup) == ("fallback", None, None)
+    assert explanation.reason.endswith(
+        "tvmops tune 'dot 16x16 16x16 float32' --target llvm --framework numpy"
+    )
+
+
+@pytest.mark.parametrize(
+    ("race", "path"),
+    [
+        ({"waited": 1.04}, "tuned"),
+        ({"waited": 1.03}, "fallback"),
+        ({"waited": 1.2, "noise": 0.25}, "fallback"),
+        ({"waited": 1.5, "queued": 1.5, "kernel": 0.5}, "tuned"),
+        ({"waited": 1.5, "queued": 0.9, "kernel": 2}, "fallback"),
+        ({"kernel": 2}, "fallback"),
+        ({"waited": 2, "error": 1e-4}, "fallback"),
+        ({"waited": 2, "version": "another"}, "tuned"),
+    ],
+)
+def test_a_kernel_runs_only_after_a_clear_win_on_the_callers_clock(race, path):
+    log_a_race(A, A, **race)
+    assert (tvmops.dot(A, A) == 16).all()
+    assert calls(path) == 1
+    assert explain().path == path
+
+
+def test_explain_gives_the_config_and_the_speedup():
+    record = log_a_race(A, A, waited=1.5)
+    assert explain().config == {"family": "cpu.packed_gemm", **record.config}
+    assert explain().speedup == 1.5
+    assert tvmops.stats() == {}
+
+
+def test_capturing_goes_by_kernel_time_alone():
+    gpu = device.nominal_gpu(120)
+    comparison = make_comparison("torch", Settings(), kernel=1.5, queued=0.8, waited=0.9)
+    log.append(log.path_for(gpu), [make_record(WORKLOAD, gpu, [comparison])])
+    for capturing, speedup in [(True, 1.5), (False, 0.8)]:
+        caller = policy.Caller("torch", Settings(), capturing=capturing)
+        choice = policy.choose(WORKLOAD, gpu, caller, modes.AUTO)
+        assert (choice.candidate is not None, choice.speedup) == (capturing, speedup)
+
+
+def test_another_frameworks_time_does_not_serve():
+    comparison = make_comparison("torch", Settings(2), waited=9)
+    log.append(log.path_for(device.cpu()), [make_record(WORKLOAD, comparisons=[comparison])])
+    assert explain().path == "fallback"
+    assert "no time is on record for numpy" in explain().reason
+    assert explain().reason.endswith("--refresh")
+
+
+def test_a_record_serves_every_rank_of_its_matrices_but_no_other_transpose():
+    log_a_race(A, A)
+    assert explain(A.reshape(2, 8, 16), A.reshape(16, 4, 4)).path == "tuned"
+    assert explain(A, A, transpose_b=True).path == "fallback"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"device": "Other CPU"}, "measured on Other CPU"),
+        ({"revision": 0}, "measured with revision 0 of cpu.packed_gemm"),
+    ],
+)
+def test_a_stale_record_is_reported_and_unused(changes, cause):
+    log_a_race(A, A, changes=changes)
+    tvmops.dot(A, A)
+    assert calls("tuned") == 0
+    assert f"stale, {cause}" in explain().reason
+
+
+def test_the_users_log_outranks_the_shipped_one_and_later_lines_earlier_ones(log_dir):
+    log_a_race(A, A, waited=2)
+    log_dir.rename(folders.SHIPPED_LOGS)
+    assert explain().speedup == 2
+    log_a_race(A, A, waited=3)
+    log_a_race(A, A, waited=0.5)
+    assert (explain().path, explain().speedup) == ("fallback", 0.5)
+
+
+def test_mode_tuned_runs_the_logged_kernel_even_if_it_lost():
+    generic = {"family": "cpu.generic_dot", "config": {"rows": 4, "columns": 64}}
+    log_a_race(A, A, waited=0.1, changes=generic)
+    with tvmops.mode("tuned"):
+        assert explain().config["family"] == "cpu.generic_dot"
+
+
+def test_modes_nest_and_belong_to_one_thread():
+    elsewhere = threading.Thread(target=tvmops.dot, args=(A, A))
+    with tvmops.mode("tuned"):
+        elsewhere.start()
+        elsewhere.join()
+        with tvmops.mode("fallback"):
+            tvmops.dot(A, A)
+        tvmops.dot(A, A)
+    tvmops.dot(A, A)
+    assert (calls("tuned"), calls("fallback")) == (1, 3)
+
+
+def test_the_environment_sets_the_default_mode(monkeypatch):
+    monkeypatch.setenv("TVMOPS_MODE", "Tuned")
+    assert explain().path == "tuned"
+    monkeypatch.setenv("TVMOPS_MODE", "fast")
+    with pytest.raises(ValueError, match="TVMOPS_MODE must be auto, fallback or tuned, not 'fast'"):
+        tvmops.dot(A, A)
+
+
+def test_wrong_arguments_are_named():
+    with pytest.raises(ValueError, match="not 'quick'"):
+        tvmops.mode("quick")
+    with pytest.raises(TypeError, match="expected a tvmops operator"):
+        tvmops.explain(np.dot, A, A)
+    with pytest.raises(TypeError, match="no option axis"):
+        explain(axis=1)
+    with pytest.raises(ValueError, match="budget must be a positive"):
+        tvmops.tune(tvmops.dot, A, A, budget=0)
+
+
+def test_endless_shapes_take_bounded_memory_and_one_binary(monkeypatch, caplog):
+    monkeypatch.setattr(dispatch, "MAX_PLANS", 50)
+    with tvmops.mode("tuned"):
+        for rows in range(1, 500):
+            assert (tvmops.dot(np.ones((rows, 16), np.float32), A) == 16).all()
+    assert len(dispatch._plans) <= 50
+    assert len(tvmops.stats()) <= 51
+    assert calls("tuned") == 499
+    assert caplog.text.count("compiling") <= 1

@@ -1,0 +1,91 @@
+"""Machine code for devices that need not be here."""
+
+import contextlib
+import dataclasses
+import re
+
+import pytest
+
+from tvmops import device, folders, log, schedules
+from tvmops.parsing import parse_workload
+from tvmops.runtime import compiler, policy
+from tvmops.worker import Worker
+
+SHIPPED = sorted(folders.SHIPPED_LOGS.glob("*.jsonl"))
+FAMILIES_BY_CAPABILITY = {
+    80: ["cuda.mma_gemm", "cuda.generic_dot"],
+    90: ["cuda.hopper_gemm", "cuda.mma_gemm", "cuda.generic_dot"],
+    120: ["cuda.mma_gemm", "cuda.generic_dot"],
+}
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with contextlib.closing(Worker()) as worker:
+        yield worker
+
+
+@pytest.mark.parametrize("capability", FAMILIES_BY_CAPABILITY)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dot 4096x4096 4096x4096 float16",
+        "dot 512x512 512x512 bfloat16 transpose_a transpose_b",
+        "dot 524289x4096 4096x4096 float16",
+    ],
+)
+def test_every_cuda_family_compiles_for_each_architecture_that_it_claims(worker, capability, text):
+    gpu = device.nominal_gpu(capability)
+    candidates = schedules.defaults(parse_workload(text), gpu)
+    assert [each.family.name for each in candidates] == FAMILIES_BY_CAPABILITY[capability]
+    for candidate in candidates:
+        used = worker.call(compiler.inspect, candidate)
+        assert used.code_bytes > 1000
+        assert 0 < used.registers <= 255
+        assert 0 < used.shared_bytes <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize("size", ["1028x1028", "1026x1026", "1025x1025"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_unaligned_sizes_compile_for_sm_120(worker, size, dtype):
+    workload = parse_workload(f"dot {size} {size} {dtype}")
+    candidate = schedules.defaults(workload, device.nominal_gpu(120))[0]
+    assert worker.call(compiler.inspect, candidate).registers > 0
+
+
+def test_the_mma_space_fits_99_kb_on_every_gpu():
+    space = schedules.space(parse_workload("dot 64x64 64x64 float16"), device.nominal_gpu(90))
+    sizes = [each.config.shared_bytes for each in space if each.family.name == "cuda.mma_gemm"]
+    assert 0 < max(sizes) <= 99 * 1024
+
+
+@pytest.mark.parametrize(
+    ("arch", "multiply_add"),
+    [
+        ("x86-64-v3", r"vfmadd\w+\s.*ymm"),
+        ("x86-64-v4", r"vfmadd\w+\s.*zmm"),
+        ("neon", r"fmla\s.*4s"),
+    ],
+)
+def test_the_cpu_kernel_keeps_its_sums_in_the_targets_vector_registers(worker, arch, multiply_add):
+    cpu = dataclasses.replace(device.cpu(), arch=arch)
+    candidate = schedules.defaults(parse_workload("dot 99x99 99x99 float32"), cpu)[0]
+    blocks = re.split(r"\n\.LBB\w+:", worker.call(compiler.assembly, candidate))
+    inner_loop = max(blocks, key=lambda block: len(re.findall(multiply_add, block)))
+    assert len(re.findall(multiply_add, inner_loop)) >= 96
+    assert not re.search(r"vmov\w+\s+%[yz]mm\d+, .*\(|\bst[rp]\s", inner_loop)
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
+def test_shipped_records_were_measured_on_todays_kernels(worker, path):
+    shipped = log.read(path)
+    assert shipped.problems == []
+    for record in shipped.records:
+        capability = device.Device("cuda", "", record.arch).capability
+        # Persistent grids are sized for the GPU, and every shipped one has 132 multiprocessors.
+        gpu = dataclasses.replace(
+            device.nominal_gpu(capability), name=record.device, multiprocessors=132
+        )
+        assert record.staleness(gpu) == ""
+        candidate = policy.candidate_of(record, parse_workload(record.workload), gpu)
+        assert worker.call(compiler.source_hash, candidate) == record.source_hash, record.workload

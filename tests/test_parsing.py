@@ -1,0 +1,104 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tvmops import parsing
+from tvmops.errors import InputError
+from tvmops.targets import Target, parse_target
+
+CLEAN = ["dot 1024x512 512x256 float16", "dot 16x4096 4096x4096 bfloat16 transpose_b"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n".join(CLEAN),
+        "\ufeff" + "\r\n".join(CLEAN) + "\r\n",
+        "\r".join(CLEAN),
+        f"# shapes\n\n  {CLEAN[0]}  # first\n\t\n{CLEAN[1]}\n\n",
+        "\n".join(CLEAN).replace(" ", "\t"),
+        "\n".join(CLEAN).replace(" ", "\u00a0"),
+        "\n".join(CLEAN).upper(),
+        "dot 1024×512 512×256 fp16\ndot 16 x 4096 4096*4096 bf16 transpose_b=True",
+        "dot 8x128x512 512x256 half transpose_a=false\n" + CLEAN[1],
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
+    (tmp_path / "shapes.txt").write_bytes(content.encode())
+    assert list(map(str, parsing.read_workloads(tmp_path / "shapes.txt"))) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (b"matmul 2x2 2x2 float32", "unknown operator 'matmul'"),
+        (b"dot 2x2 2x2", "dot needs 2 shapes and a dtype"),
+        (b"dot 1,024x2 2x2 float32", "'1,024x2' is not a shape"),
+        (b"dot -2x2 2x2 float32", "'-2x2' is not a shape"),
+        (b"dot 2x2 2x2 int8", "unknown dtype 'int8'"),
+        (b"dot 2x3 4x2 float32", "dot cannot sum 3 against 4"),
+        (b"dot 2x2 2x2 float32 bias", "dot has no option 'bias'"),
+        (b"dot 2x2 2x2 float32 transpose_a=maybe", "transpose_a must be true or false"),
+        (b"dot 2\xd72 2x2 float32", "not UTF-8"),
+    ],
+)
+def test_anything_else_names_its_line_and_cause(tmp_path, bad, cause):
+    (tmp_path / "shapes.txt").write_bytes(CLEAN[0].encode() + b"\n\n" + bad)
+    with pytest.raises(InputError, match=f"shapes.txt, line 3: {cause}"):
+        parsing.read_workloads(tmp_path / "shapes.txt")
+
+
+def test_a_missing_or_empty_file(tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        parsing.read_workloads(tmp_path / "shapes.txt")
+    (tmp_path / "shapes.txt").write_text("# nothing yet\n")
+    with pytest.raises(InputError, match="holds no workload"):
+        parsing.read_workloads(tmp_path / "shapes.txt")
+
+
+@pytest.mark.parametrize(
+    "arguments", [CLEAN, " ".join(CLEAN).split(), [CLEAN[0], *CLEAN[1].split()]]
+)
+def test_workloads_on_a_command_line_need_no_quotes(arguments):
+    assert list(map(str, parsing.parse_arguments(arguments))) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        ("cuda -arch=sm_120", Target("cuda", "sm_120")),
+        (" CUDA  --arch sm_120a", Target("cuda", "sm_120")),
+        ("cuda -arch=sm_90", Target("cuda", "sm_90a")),
+        ("cuda", Target("cuda")),
+        ("llvm", Target("cpu")),
+        ("llvm -mcpu=native", Target("cpu")),
+        ("llvm -mcpu=skylake-avx512", Target("cpu", "x86-64-v4")),
+    ],
+)
+def test_targets(text, target):
+    assert parse_target(text) == target
+
+
+@pytest.mark.parametrize(
+    "text", ["", "rocm", "cuda -arch=sm_35", "cuda -arch=", "llvm -arch=sm_90"]
+)
+def test_bad_targets(text):
+    with pytest.raises(InputError):
+        parse_target(text)
+
+
+def test_durations():
+    spellings = ["90", "90s", "1.5m", "1.5 min", "0.025H"]
+    assert [parsing.parse_duration(each) for each in spellings] == [90] * 5
+    for bad in ["", "0", "-5s", "5 days", "nan", "5ms"]:
+        with pytest.raises(InputError, match="not a duration"):
+            parsing.parse_duration(bad)
+
+
+@given(st.lists(st.sampled_from([*CLEAN[1].split(), "0", "3x3", "3"]) | st.text(max_size=4)))
+def test_any_text_is_a_workload_with_one_spelling_or_a_clear_error(words):
+    try:
+        workload = parsing.parse_workload(" ".join(["dot", *words]))
+    except InputError:
+        return
+    assert parsing.parse_workload(str(workload)) == workload

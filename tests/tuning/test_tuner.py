@@ -1,0 +1,160 @@
+import math
+import os
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import tvmops
+from tests.fake_families import Faulty, Slow
+from tests.support import make_record, start_python
+from tvmops import device, log, schedules
+from tvmops.errors import TvmopsError
+from tvmops.ops.dot import DOT
+from tvmops.parsing import parse_workload
+from tvmops.tuning import search, verify
+from tvmops.tuning.cost_model import CostModel
+from tvmops.tuning.tuner import Request, run_tuner
+
+WORKLOAD = parse_workload("dot 24x40 40x32 float32")
+
+
+def logged(kind):
+    return [
+        record for record in log.read(log.path_for(device.cpu())).records if record.kind == kind
+    ]
+
+
+def tune(*workloads, budget, report=lambda *_: None, **options):
+    return run_tuner(Request(list(workloads), device.cpu(), budget, "numpy", **options), report)
+
+
+def test_tune_logs_a_winner_for_these_arrays_and_leaves_them_alone(front):
+    if front.name == "mxnet.np":
+        pytest.skip("the same as mx.nd")
+    a, b = front.random(2, 40, 64), front.random(48, 64)
+    before = front.values(a), front.values(b)
+    assert "not tuned" in tvmops.explain(tvmops.dot, a, b, transpose_b=True).reason
+    explanation = tvmops.tune(tvmops.dot, a, b, transpose_b=True, budget=2)
+    winner = log.read(log.path_for(front.device)).records[-1]
+    (comparison,) = winner.comparisons
+    assert (winner.kind, winner.workload) == ("winner", "dot 80x64 48x64 float32 transpose_b")
+    assert (comparison.framework, comparison.version) == (front.name, front.framework.version)
+    assert explanation.speedup == comparison.deciding_race(capturing=False).speedup
+    assert 0 < winner.error < 1e-5
+    for array, values in zip((a, b), before, strict=True):
+        np.testing.assert_array_equal(front.values(array), values)
+
+
+def test_wrong_crashing_and_hanging_candidates_are_rejected(monkeypatch):
+    monkeypatch.setattr(schedules, "FAMILIES", [Faulty()])
+    monkeypatch.setattr(search, "HANG_SECONDS", 3)
+    (outcome,) = tune(WORKLOAD, budget=200)
+    failures = {Faulty.faults[each.config["kind"]]: each.failure for each in logged("trial")}
+    assert outcome.winner.config == {"kind": 0}
+    assert failures.pop("none") == ""
+    assert "Segmentation fault" in failures.pop("crash")
+    assert "no answer within" in failures.pop("hang")
+    assert "outside its arrays" in failures.pop("overrun")
+    assert "outside its arrays" in failures.pop("underrun")
+    assert "384 of 768 elements" in failures.pop("half")
+    assert ["out of tolerance" in failure for failure in failures.values()] == [True, True]
+
+
+def test_slow_candidates_do_not_stretch_the_budget(monkeypatch):
+    monkeypatch.setattr(schedules, "FAMILIES", [Slow()])
+    (outcome,) = tune(WORKLOAD, budget=5)
+    assert outcome.winner.config == {"kind": 0}
+    # Each of the other 49 takes four seconds to verify and time, so at most one has had its turn.
+    assert len(logged("trial")) <= 2
+    assert not any(record.failure for record in logged("trial"))
+
+
+def test_defaults_come_first_and_the_unreached_are_named():
+    workloads = [parse_workload(f"dot {rows}x8 8x8 float32") for rows in range(1, 30)]
+    outcomes = tune(*workloads, budget=3)
+    reached = [str(outcome.workload) for outcome in outcomes if outcome.winner]
+    first_trials = logged("trial")[: len(reached)]
+    assert 1 <= len(reached) < len(workloads)
+    assert [record.workload for record in first_trials] == reached
+    assert len({record.source_hash for record in first_trials}) == 1
+    assert not any(outcome.failure for outcome in outcomes)
+
+
+def test_a_workload_that_is_too_large_is_refused_and_the_others_run():
+    huge = parse_workload("dot 1000000x1000000 1000000x1000000 float16")
+    refused, empty, tuned = tune(huge, parse_workload("dot 0x4 4x4 fp32"), WORKLOAD, budget=1)
+    assert "too large: its arrays take 5,587.9 GiB" in refused.failure
+    assert "empty" in empty.failure
+    assert tuned.winner
+
+
+def test_refresh_times_a_stale_config_again_without_searching():
+    generic = {"family": "cpu.generic_dot", "config": {"rows": 4, "columns": 64}}
+    log.append(log.path_for(device.cpu()), [make_record(WORKLOAD, revision=0, **generic)])
+    refreshed, unknown = tune(WORKLOAD, parse_workload("dot 3x3 3x3 fp32"), budget=60, refresh=True)
+    assert refreshed.winner.family == "cpu.generic_dot"
+    assert refreshed.winner.staleness(device.cpu()) == ""
+    assert [each.framework for each in refreshed.winner.comparisons] == ["numpy"]
+    assert len(logged("trial")) == 1
+    assert unknown.failure == "no logged config to refresh"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
+def test_an_interrupted_run_leaves_no_worker_and_resumes(stop):
+    command = "-m", "tvmops", "tune", str(WORKLOAD), "--target", "llvm", "--framework", "numpy"
+    process = start_python(*command, "--budget", "10m")
+    while len(logged("trial")) < 2:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    workers = psutil.Process(process.pid).children()
+    os.kill(process.pid, stop)
+    _, errors = process.communicate(timeout=60)
+    assert stop == signal.SIGKILL or (process.returncode == 1 and "resumes" in errors)
+    _, left = psutil.wait_procs(workers, timeout=10)
+    assert workers
+    assert [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE] == []
+
+    finished = logged("trial")
+    (outcome,) = tune(WORKLOAD, budget=3)
+    configs = [str(record.config) for record in logged("trial")]
+    assert outcome.winner
+    assert logged("trial")[: len(finished)] == finished
+    assert len(set(configs)) == len(configs)
+
+
+def test_a_log_that_cannot_be_written_ends_the_run_with_its_cause():
+    log.path_for(device.cpu()).mkdir(parents=True)
+    with pytest.warns(RuntimeWarning), pytest.raises(TvmopsError, match="cannot write the log"):
+        tune(WORKLOAD, budget=1)
+
+
+@pytest.mark.parametrize("shortcut", ["tf32 operands", "half-precision sums"])
+def test_verification_notices_lost_precision(shortcut):
+    dtype = "float32" if shortcut == "tf32 operands" else "float16"
+    example = DOT.example(parse_workload(f"dot 32x1024 1024x32 {dtype}"))
+    a, b = (each.astype(np.float32) for each in example.inputs)
+    assert verify.check((a @ b).astype(dtype), example) > 0
+    if shortcut == "tf32 operands":
+        result = a.astype(np.float16).astype(np.float32) @ b.astype(np.float16).astype(np.float32)
+    else:
+        result = sum((a[:, k : k + 16] @ b[k : k + 16]).astype(dtype) for k in range(0, 1024, 16))
+    with pytest.raises(TvmopsError, match="out of tolerance"):
+        verify.check(result, example)
+
+
+def test_the_cost_model_carries_what_it_learned_to_a_new_shape():
+    gpu, model = device.nominal_gpu(90), CostModel()
+    known, new = (parse_workload(f"dot {n}x{n} {n}x{n} float16") for n in (4096, 4104))
+
+    def is_fast(candidate):
+        return candidate.fields["tile_n"] == 256
+
+    for candidate in schedules.space(known, gpu)[::3]:
+        failed = candidate.family.name == "cuda.generic_dot"
+        model.learn(known, candidate, math.inf if failed else 100 if is_fast(candidate) else 300)
+    space = schedules.space(new, gpu)
+    assert sum(map(is_fast, space)) < len(space) / 4
+    assert sum(map(is_fast, model.pick(new, space, 30))) >= 15
