@@ -91,7 +91,8 @@ def log_a_race(a, b, *, flags=(), changes=None, **race):
     options = tuple(flag in flags for flag in DOT.flags)
     framework, call = frameworks.describe_call(DOT, (a, b), options, None)
     settings = Settings(*framework.conditions(call)[:2])
-    comparison = make_comparison(framework.name, settings, **(race or {"waited": 2, "kernel": 2}))
+    on_gpu = {"kernel": 2} if call.kind == "cuda" else {}
+    comparison = make_comparison(framework.name, settings, **(race or {"waited": 2} | on_gpu))
     where = device.find(call.kind, call.index)
     record = make_record(call.workload, where, [comparison], **(changes or {}))
     log.append(log.path_for(where), [record])

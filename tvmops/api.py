@@ -43,7 +43,7 @@ def tune(
     The winner is timed against the arrays' framework under its present thread count and precision.
     Only the arrays' shapes, dtype and device are read. Returns what `explain` says afterwards.
     """
-    from tvmops.tuning.tuner import Request, run_tuner
+    from tvmops.tuning.tuner import Request, run_tuner  # XGBoost takes a second to import
 
     operator, flags, out = _bind(function, arrays, options)
     framework, call = frameworks.describe_call(operator, arrays, flags, out)

@@ -115,11 +115,12 @@ def test_the_old_contrib_operators():
         assert_is_product(*map(front.values, (result, a, b)))
 
 
+@pytest.mark.skipif(not IS_VERSION_1, reason="amp.init for bfloat16 fails in 2.0.0b1")
 @pytest.mark.parametrize("steps", ["start_amp(); call()", "call(); start_amp(); call()"])
 def test_amp_still_casts(steps):
     output, _ = run_script(f"""
         import tvmops.mxnet, mxnet as mx
-        from mxnet{".contrib" * IS_VERSION_1} import amp
+        from mxnet.contrib import amp
         from tests.support import Front
         x, narrow = mx.nd.ones((4, 4)), Front("mxnet").array([1.0], "bfloat16")
 

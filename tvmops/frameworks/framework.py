@@ -62,6 +62,8 @@ class Framework(ABC):
     #: Equal for arrays of one kind, shape, dtype and device. Of a stranger it may raise
     #: AttributeError.
     signature: Callable[[Array], Hashable]
+    #: Whether a CUDA graph is being captured, for a framework that lets its users do that.
+    is_capturing: Callable[[], bool] | None = None
 
     @abstractmethod
     def conditions(self, call: Call) -> Conditions: ...

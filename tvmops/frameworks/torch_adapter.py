@@ -37,6 +37,7 @@ class Torch(Framework):
     version = str(torch.__version__)
     functions = {"dot": torch.mm}
     signature = attrgetter("shape", "dtype", "device")
+    is_capturing = _C._cuda_isCurrentStreamCapturing
 
     def conditions(self, call: Call) -> Conditions:
         on_gpu, precision = call.kind == "cuda", ""

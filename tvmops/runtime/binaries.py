@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import os
+import threading
 from pathlib import Path
 
 from tvmops.folders import PACKAGE
@@ -27,8 +28,12 @@ def obtain(candidate: Candidate) -> cache.Binary:
     if binary := find(candidate):
         return binary
     glue.library()  # finds a missing compiler before a worker has spent seconds on starting
-    logging.getLogger("tvmops").warning("tvmops: compiling %s, once", candidate)
-    return build(candidate, _worker(os.getpid()))
+    worker, one_at_a_time = _builder(os.getpid())
+    with one_at_a_time:
+        if binary := find(candidate):  # another thread was first
+            return binary
+        logging.getLogger("tvmops").warning("tvmops: compiling %s, once", candidate)
+        return build(candidate, worker)
 
 
 def _path(candidate: Candidate) -> Path:
@@ -49,8 +54,8 @@ def _hash_sources(family_file: Path) -> str:
 
 
 @functools.cache
-def _worker(owner: int) -> Worker:
+def _builder(owner: int) -> "tuple[Worker, threading.Lock]":
     """One for each process: a forked child must neither use nor end its parent's."""
     worker = Worker()
     atexit.register(lambda: worker.close() if os.getpid() == owner else None)
-    return worker
+    return worker, threading.Lock()

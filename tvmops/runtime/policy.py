@@ -3,6 +3,7 @@
 import functools
 import shlex
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvmops import log, schedules
@@ -63,15 +64,13 @@ def candidate_of(record: Record, workload: Workload, device: Device) -> Candidat
     return None if config is None else family.candidate(config, workload, device)
 
 
-def may_win(workload: Workload, framework: str) -> bool:
-    """Whether any device, settings and clock have a win on record."""
-    return any(
-        race.won
-        for record in winners().get(str(workload), [])
-        for comparison in record.comparisons
-        if comparison.framework == framework
-        for race in comparison.races.values()
-    )
+def wins(workload: str, framework: str, capturing: bool) -> Iterator[Record]:
+    """The records, of any device and settings, in which a kernel beat the framework."""
+    for record in winners().get(workload, []):
+        for comparison in record.comparisons:
+            race = comparison.deciding_race(capturing)
+            if comparison.framework == framework and race and race.won:
+                yield record
 
 
 def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Choice:
