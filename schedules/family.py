@@ -22,7 +22,7 @@ Config = TypeVar("Config")
 
 class Family(ABC, Generic[Variant, Config]):
     name: str
-    revision: int  # raise it when the generated code changes: older records become stale
+    revision: int  # raise it when the generated code changes or a choice goes: records become stale
     operator: str
     kind: Kind
     config_type: type[Config]

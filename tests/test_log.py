@@ -1,6 +1,5 @@
 import errno
 import json
-import shutil
 from pathlib import Path
 
 import msgspec
@@ -91,13 +90,11 @@ def test_a_full_disk_leaves_the_log_whole(tmp_path):
     assert log.read(path) == log.Log(path, [RECORD])
 
 
-def test_a_log_of_format_1_opens_whole(tmp_path):
+def test_a_log_of_format_1_opens_whole():
     """Never edit this fixture: every release must read it as it is."""
-    path = shutil.copy(Path(__file__).parent / "data" / "format-1.jsonl", tmp_path)
-    found = log.read(Path(path))
+    path = Path(__file__).parent / "data" / "format-1.jsonl"
+    found = log.read(path)
     assert found.problems == []
-    lines = Path(path).read_text().splitlines()
-    assert [json.loads(msgspec.json.encode(each)) for each in found.records] == [
-        json.loads(each) for each in lines
-    ]
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    assert json.loads(msgspec.json.encode(found.records)) == lines
     assert {record.kind for record in found.records} == {"trial", "winner"}

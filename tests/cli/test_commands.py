@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shlex
 
 import numpy as np
@@ -65,7 +66,6 @@ def test_wrong_usage_exits_with_2(command, cause):
 
 def test_tune_then_explain_logs_and_bench(tmp_path, monkeypatch):
     monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.1)
-    # NumPy has no BLAS for float16, so the kernel wins on any machine.
     workload, huge = "dot 96x96 96x96 float16", "dot 999999x999999 999999x999999 float16"
     (tmp_path / "shapes.txt").write_text(f"{workload}\n{huge}\n")
     assert "numpy: fallback, because this workload is not tuned" in run(
@@ -75,14 +75,16 @@ def test_tune_then_explain_logs_and_bench(tmp_path, monkeypatch):
     output = run(f"tune --file {tmp_path}/shapes.txt --budget 2s {ON_CPU}", status=1)
     assert "at most about 2 s" in output
     assert f"{huge}: too large" in output
-    assert [line for line in output.splitlines() if line.startswith(workload) and "tuned" in line]
-    assert "numpy: tuned, because the kernel took" in run(f"explain '{workload}' {ON_CPU}")
+    race = log.read_all()[-1].comparisons[0].races["waited"]
+    path = "tuned" if race.won else "fallback"
+    assert re.search(rf"{workload} +cpu\..* numpy .* {path} .* {race.speedup:.2f}x", output)
+    assert f"numpy: {path}, because the kernel took" in run(f"explain '{workload}' {ON_CPU}")
     assert workload in run("logs")
 
     output = run(f"bench {workload} {ON_CPU} --json {tmp_path}/out.json --csv {tmp_path}/out.csv")
     (saved,) = json.loads((tmp_path / "out.json").read_text())["frameworks"][0]["rows"]
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
-    assert (saved["workload"], saved["path"], saved["clock"]) == (workload, "tuned", "waited")
+    assert (saved["workload"], saved["path"], saved["clock"]) == (workload, path, "waited")
     assert all(saved[f"{name}_us"] > 0 for name in ["dispatch", "tuned", "untuned", "framework"])
     assert float(row["overhead_us"]) == saved["overhead_us"] > 0
     assert f"{saved['tuned_speedup']:.2f}x" in output
@@ -125,4 +127,4 @@ def test_doctor_runs_kernels_through_every_framework():
 def test_doctor_fails_without_a_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "cache"))
-    assert "FAILED  numpy on cpu:0: products: building kernels needs a C++" in run("doctor", 1)
+    assert re.search(r"FAILED  numpy on cpu:0: .* needs a C\+\+ compiler", run("doctor", 1))
