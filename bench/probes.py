@@ -8,7 +8,7 @@ from dataclasses import replace
 from tvmops import api, frameworks
 from tvmops.bench.results import Row
 from tvmops.device import Device
-from tvmops.ops import OPERATORS
+from tvmops.ops.dot import DOT
 from tvmops.runtime import dispatch, modes, policy
 from tvmops.tuning import arena, timing
 from tvmops.workload import Workload
@@ -69,8 +69,8 @@ def fallback_overhead_us(framework_name: str, device: Device) -> float:
     """What going through tvmops adds to a call, seen on arrays small enough to show it."""
     framework = frameworks.load(framework_name)
     wait = framework.waiter(device) or (lambda: None)
-    a, b = (framework.from_numpy(each, device) for each in OPERATORS["dot"].example(_TINY).inputs)
-    native = framework.functions["dot"]
+    a, b = (framework.from_numpy(each, device) for each in DOT.example(_TINY).inputs)
+    native = framework.native(frameworks.describe_call(DOT, (a, b), (False, False), None)[1])
 
     def sampler(call: timing.Sampler) -> timing.Sampler:
         return lambda: timeit.timeit(call, setup=wait, number=_BURST) / _BURST

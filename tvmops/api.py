@@ -24,8 +24,8 @@ def dot(
     `transpose_a` first moves a's first axis last, and `transpose_b` b's last axis first. The result
     is the same kind of array as the operands. `out` may overlap them.
     """
-    arrays = a, b
-    result: A = dispatch.runner(DOT, arrays, (transpose_a, transpose_b), out)(arrays, out)
+    run = dispatch.runner(DOT, (a, b), (transpose_a, transpose_b), out)
+    result: A = run(a, b) if out is None else run(a, b, out=out)
     return result
 
 

@@ -14,7 +14,7 @@ from tvmops import device, log, schedules
 from tvmops.errors import TvmopsError
 from tvmops.ops.dot import DOT
 from tvmops.parsing import parse_workload
-from tvmops.tuning import search, verify
+from tvmops.tuning import limits, search, verify
 from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.tuner import Request, run_tuner
 
@@ -88,6 +88,13 @@ def test_a_workload_that_is_too_large_is_refused_and_the_others_run():
     refused, empty, tuned = tune(huge, parse_workload("dot 0x4 4x4 fp32"), WORKLOAD, budget=1)
     assert "too large: its arrays take 5,587.9 GiB" in refused.failure
     assert "empty" in empty.failure
+    assert tuned.winner
+
+
+def test_a_workload_that_runs_out_of_memory_fails_alone(monkeypatch):
+    monkeypatch.setattr(limits, "refusal", lambda *_: "")
+    failed, tuned = tune(parse_workload(f"dot 1x{10**15} {10**15}x1 float32"), WORKLOAD, budget=3)
+    assert "Unable to allocate" in failed.failure
     assert tuned.winner
 
 

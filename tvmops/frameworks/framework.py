@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 Array = Any
 Arrays = tuple[Array, ...]
-#: Takes the operands and `out`, which may be None.
-Runner = Callable[[Arrays, Array], Array]
+#: Called as `run(*operands)` or `run(*operands, out=out)`, so a framework's function can be one.
+Runner = Callable[..., Array]
 #: The threads, the precision setting, and whether a CUDA graph is being captured.
 Conditions = tuple[int, str, bool]
 
@@ -57,13 +57,9 @@ class Framework(ABC):
     version: str
     #: Whether its CPU operators run on the OpenMP threads that kernels use.
     uses_openmp = True
-    #: Each operator's name, with the framework's own function for plain operands.
-    functions: dict[str, Callable[..., Array]]
     #: Equal for arrays of one kind, shape, dtype and device. Of a stranger it may raise
     #: AttributeError.
     signature: Callable[[Array], Hashable]
-    #: Whether a CUDA graph is being captured, for a framework that lets its users do that.
-    is_capturing: Callable[[], bool] | None = None
 
     @abstractmethod
     def conditions(self, call: Call) -> Conditions: ...
@@ -100,6 +96,10 @@ class Framework(ABC):
 
     @abstractmethod
     def assign(self, out: Array, result: Array) -> Array: ...
+
+    def capture_test(self, call: Call) -> Callable[[], object] | None:
+        """A function that is true while a CUDA graph is captured, if this framework can do that."""
+        return None
 
     def has_operator(self, call: Call) -> bool:
         return True

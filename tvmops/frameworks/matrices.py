@@ -1,23 +1,16 @@
 """dot through a framework's product of two matrices, for frameworks whose views cost nothing."""
 
-from collections.abc import Callable
-
-from tvmops.frameworks.framework import Array, Arrays, Call, Runner
+from tvmops.frameworks.framework import Array, Call, Runner
 from tvmops.ops.dot import Gemm, GemmLayout
 
 
-def dot_of_matrices(call: Call, multiply: Callable[..., Array]) -> Runner:
+def dot_of_matrices(call: Call, multiply: Runner) -> Runner:
     assert call.workload
     a_shape, b_shape = call.workload.shapes
     gemm, layout = Gemm.of(call.workload), GemmLayout.of(call.workload)
     are_matrices = call.shapes == call.workload.shapes
 
-    def multiply_plain(arrays: Arrays, out: Array) -> Array:
-        a, b = arrays
-        return multiply(a, b) if out is None else multiply(a, b, out=out)
-
-    def multiply_views(arrays: Arrays, out: Array) -> Array:
-        a, b = arrays
+    def multiply_views(a: Array, b: Array, out: Array = None) -> Array:
         if a.ndim != 2:
             a = a.reshape(a_shape)
         if b.ndim != 2:
@@ -28,4 +21,4 @@ def dot_of_matrices(call: Call, multiply: Callable[..., Array]) -> Runner:
             return out
         return multiply(a, b) if are_matrices else multiply(a, b).reshape(call.result_shape)
 
-    return multiply_plain if are_matrices and not call.flags else multiply_views
+    return multiply if are_matrices and not call.flags else multiply_views

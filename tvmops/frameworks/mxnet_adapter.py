@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -50,29 +51,18 @@ def _signature(array: Array) -> tuple[object, ...]:
 
 
 def _dot(call: Call) -> Runner:
-    """The operator is looked up at each call, because `amp.init` replaces it."""
-    front = mx.nd if call.workload else mx.sym
     are_vectors = [len(shape) for shape in call.shapes] == [1, 1]  # nd.dot will not transpose these
     flags = {} if are_vectors else dict.fromkeys(call.flags, True)
     axes = [0 if "transpose_a" in flags else -1], [-1 if "transpose_b" in flags else 0]
 
-    def legacy(arrays: Arrays, out: Array) -> Array:
-        return front.dot(*arrays, **flags) if out is None else front.dot(*arrays, out=out, **flags)
-
-    def numpy_matrices(arrays: Arrays, out: Array) -> Array:
-        return mx.np.dot(*arrays, out=out)
-
-    def numpy_tensors(arrays: Arrays, out: Array) -> Array:
-        result = (mx.np if call.workload else mx.sym.np).tensordot(*arrays, axes)
+    def tensordot(a: Array, b: Array, out: Array = None) -> Array:
+        result = (mx.np if call.workload else mx.sym.np).tensordot(a, b, axes)
         return result if out is None else result.copyto(out)
 
     if not issubclass(call.array_type, _NUMPY_LIKE):
-        return legacy
-    return (
-        numpy_matrices
-        if call.workload and not flags and len(call.shapes[1]) <= 2
-        else numpy_tensors
-    )
+        return functools.partial((mx.nd if call.workload else mx.sym).dot, **flags)
+    # np.dot sums over b's second last axis, which is the first only up to two axes.
+    return mx.np.dot if call.workload and not flags and len(call.shapes[1]) <= 2 else tensordot
 
 
 _NATIVE = {"dot": _dot}
@@ -81,7 +71,6 @@ _NATIVE = {"dot": _dot}
 class MXNet(Framework):
     name = "mxnet"
     version = mx.__version__
-    functions = {"dot": mx.nd.dot}
 
     def __init__(self) -> None:
         self.signature = _signature
@@ -135,8 +124,8 @@ class MXNet(Framework):
     def native(self, call: Call) -> Runner:
         run = _NATIVE[call.operator](call)
 
-        def through_float32(arrays: Arrays, out: Array) -> Array:
-            wide = run(tuple(_cast(array, "float32") for array in arrays), None)
+        def through_float32(*arrays: Array, out: Array = None) -> Array:
+            wide = run(*(_cast(array, "float32") for array in arrays))
             result = _cast(wide, call.dtype)
             return result if out is None else self.assign(out, result)
 
@@ -147,7 +136,7 @@ class MXNet(Framework):
         new_result = _ENGINE.allocator(call.result_shape, call.dtype, *where)
         new_workspace = _ENGINE.allocator(launch.workspace or (), "float32", *where)
 
-        def run(arrays: Arrays, out: Array) -> Array:
+        def run(*arrays: Array, out: Array = None) -> Array:
             if out is None:
                 out = call.array_type(new_result())
             operands = [*arrays, out]

@@ -33,7 +33,6 @@ class NumPy(Framework):
     name = "numpy"
     version = np.__version__
     uses_openmp = False
-    functions = {"dot": np.dot}
     signature = attrgetter("__class__", "shape", "dtype")
 
     def conditions(self, call: Call) -> Conditions:
@@ -68,7 +67,7 @@ class NumPy(Framework):
         return _unboxing_scalars(call, _NATIVE[call.operator](call))
 
     def tuned(self, call: Call, launch: Launch) -> Runner:
-        def run(arrays: Arrays, out: Array) -> Array:
+        def run(*arrays: Array, out: Array = None) -> Array:
             if out is None:
                 out = np.empty(call.result_shape, arrays[0].dtype)
             operands = [*arrays, out]
@@ -99,7 +98,7 @@ class NumPy(Framework):
 def _unboxing_scalars(call: Call, run: Runner) -> Runner:
     if call.result_shape or call.has_out:
         return run
-    return lambda arrays, out: run(arrays, out)[()]
+    return lambda *arrays: run(*arrays)[()]
 
 
 @functools.cache

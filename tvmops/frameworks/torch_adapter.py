@@ -35,9 +35,7 @@ _FP16_SUMS = "fp16 accumulation"
 class Torch(Framework):
     name = "torch"
     version = str(torch.__version__)
-    functions = {"dot": torch.mm}
     signature = attrgetter("shape", "dtype", "device")
-    is_capturing = _C._cuda_isCurrentStreamCapturing
 
     def conditions(self, call: Call) -> Conditions:
         on_gpu, precision = call.kind == "cuda", ""
@@ -93,10 +91,10 @@ class Torch(Framework):
     def tuned(self, call: Call, launch: Launch) -> Runner:
         shape, index, on_gpu = call.result_shape, call.index, call.kind == "cuda"
 
-        def run(arrays: Arrays, out: Array) -> Array:
+        def run(*arrays: Array, out: Array = None) -> Array:
             if on_gpu and _C._cuda_getDevice() != index:
                 with torch.cuda.device(index):  # TVM would leave the kernel's device current
-                    return run(arrays, out)
+                    return run(*arrays, out=out)
             if out is None:
                 out = arrays[0].new_empty(shape)
             else:
@@ -115,6 +113,11 @@ class Torch(Framework):
 
     def assign(self, out: Array, result: Array) -> Array:
         return out.copy_(result)
+
+    def capture_test(self, call: Call) -> Callable[[], object]:
+        stream, index = _C._cuda_getCurrentRawStream, call.index
+        # The default stream is never captured, and asking for the stream is much quicker.
+        return lambda: stream(index) and _C._cuda_isCurrentStreamCapturing()
 
     def reaches(self, device: Device) -> bool:
         return device.kind == "cpu" or device.index < torch.cuda.device_count()

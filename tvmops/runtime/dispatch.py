@@ -22,12 +22,13 @@ os.register_at_fork(after_in_child=_plans.clear)  # they hold thread counts
 
 def runner(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> Runner:
     """Count the call, and return the function that serves it."""
-    key = None
+    key: Hashable = None
     try:
         sign = _known_types[type(arrays[0])].signature
-        # Spelling out the common case saves a tenth of the dispatcher's time.
-        signs = (sign(arrays[0]), sign(arrays[1])) if len(arrays) == 2 else (*map(sign, arrays),)
-        key = operator, options, _thread.mode, signs, out is None or sign(out)
+        if out is None and len(arrays) == 2:  # spelled out, since every 0.1 µs counts here
+            key = operator, options, _thread.mode, sign(arrays[0]), sign(arrays[1])
+        else:
+            key = operator, options, _thread.mode, out is None or sign(out), *map(sign, arrays)
         plan = _plans[key]
     except (KeyError, AttributeError):  # a new signature, or a stranger among the arrays
         plan = None

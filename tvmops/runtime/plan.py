@@ -41,7 +41,7 @@ class Plan:
         self._ruled_out = self._why_no_kernel_can_run()
         self.shortcut: Route | None = None
         #: If set, the shortcut holds only while this returns false.
-        self.is_capturing: Callable[[], bool] | None = None
+        self.is_capturing: Callable[[], object] | None = None
 
         if self._ruled_out:
             self.shortcut = self._refuse(self._ruled_out)
@@ -49,7 +49,7 @@ class Plan:
             if not self._may_win(capturing=False):
                 self.shortcut = self._fall_back(Choice(None, "no kernel has won"))
             if self._may_win(capturing=True):
-                self.is_capturing = framework.is_capturing
+                self.is_capturing = framework.capture_test(call)
                 threads, precision, _ = framework.conditions(call)
                 self._add_route((threads, precision, True))  # warm-up loads a graph's winner
 
@@ -134,18 +134,18 @@ class Plan:
         """Neither a kernel nor the framework may write where it is still reading."""
         framework = self._framework
 
-        def run_into(arrays: Arrays, out: Array) -> Array:
+        def run_into(*arrays: Array, out: Array) -> Array:
             if framework.can_write(out, arrays):
-                return run(arrays, out)
-            return framework.assign(out, run(arrays, None))
+                return run(*arrays, out=out)
+            return framework.assign(out, run(*arrays))
 
         return run_into if self._call.has_out else run
 
     def _through_copies(self, run: Runner) -> Runner:
         framework = self._framework
 
-        def run_on_copies(arrays: Arrays, out: Array) -> Array:
-            result = run(tuple(map(framework.compact, arrays)), None)
+        def run_on_copies(*arrays: Array, out: Array = None) -> Array:
+            result = run(*map(framework.compact, arrays))
             return result if out is None else framework.assign(out, result)
 
         return run_on_copies

@@ -76,14 +76,10 @@ class Arena:
         }
 
     def _function(self, contender: Contender) -> Callable[..., Array]:
-        if contender is not None:
-            flags = dict.fromkeys(self.call.flags, True)
-            function = api.function_of(self.operator)
-            return functools.partial(function, **flags) if flags else function
-        if self.call.flags:
-            native = self.framework.native(self.call)
-            return lambda *arrays: native(arrays, None)
-        return self.framework.functions[self.operator.name]
+        if contender is None:
+            return self.framework.native(self.call)
+        flags, function = dict.fromkeys(self.call.flags, True), api.function_of(self.operator)
+        return functools.partial(function, **flags) if flags else function
 
     def _samplers(self, contender: Contender) -> dict[Clock, timing.Sampler]:
         function, wait, sets = self._function(contender), self._wait, itertools.cycle(self._sets)

@@ -110,11 +110,11 @@ class Search:
     def _try(self, candidate: Candidate, build: futures.Future[Binary], deadline: float) -> None:
         try:
             source_hash = build.result().source_hash
+            self._prepare()
         except TvmopsError as error:
-            # Not logged: a missing tool or a full disk is no fault of the config.
+            # Not logged: a missing tool, a full disk or a full device is no fault of the config.
             self.times[candidate], self.last_failure = math.inf, str(error)
             return
-        self._prepare()
         patience = min(HANG_SECONDS + _SLOWEST_USEFUL * self.best_us / 1e6, _FIRST_TRIAL_SECONDS)
         timeout = max(0, min(patience, deadline - time.monotonic() + 0.2))
         arguments = candidate, self._tools.threads, self.best_us

@@ -42,7 +42,11 @@ class Testbed:
         self._workspaces: dict[int, int] = {}
         self._accepted: list[tuple[NDArray[Any], float]] = []
         count = timing.count_input_sets(operator.bytes_moved(workload), device)
-        self._sets = [self._upload_set() for _ in range(count)]
+        try:
+            self._sets = [self._upload_set() for _ in range(count)]
+        except TvmopsError:
+            self.memory.free_all()  # the next workload may fit
+            raise
 
     def verify(self, launch: Launch) -> float:
         addresses = self._operands(launch)[0]
