@@ -14,6 +14,7 @@ from tvmops import device, log, schedules
 from tvmops.errors import TvmopsError
 from tvmops.ops.dot import DOT
 from tvmops.parsing import parse_workload
+from tvmops.records import Settings
 from tvmops.tuning import limits, search, verify
 from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.tuner import Request, run_tuner
@@ -96,6 +97,16 @@ def test_a_workload_that_runs_out_of_memory_fails_alone(monkeypatch):
     failed, tuned = tune(parse_workload(f"dot 1x{10**15} {10**15}x1 float32"), WORKLOAD, budget=3)
     assert "Unable to allocate" in failed.failure
     assert tuned.winner
+
+
+def test_the_last_winner_defends_its_place_against_lucky_trials():
+    workload = parse_workload("dot 100x100 100x100 float32")
+    slow = {"family": "cpu.generic_dot", "config": {"rows": 4, "columns": 64}}
+    earlier = [make_record(workload, kernel_us=1e6, threads=1)]
+    earlier += [make_record(workload, kind="trial", kernel_us=0.001, threads=1, **slow)]
+    log.append(log.path_for(device.cpu()), earlier)
+    (outcome,) = tune(workload, budget=0.1, settings=Settings(threads=1))
+    assert (outcome.winner.family, outcome.winner.config) == ("cpu.packed_gemm", earlier[0].config)
 
 
 def test_refresh_times_a_stale_config_again_without_searching():

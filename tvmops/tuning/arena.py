@@ -97,7 +97,7 @@ class Arena:
             wait()
             return time.perf_counter() - start
 
-        length = timing.SAMPLE_SECONDS * (1 if self.framework.uses_openmp else 8)
+        length = timing.SAMPLE_SECONDS
         samplers: dict[Clock, timing.Sampler] = {}
         with _entering(contender):
             call_and_wait()

@@ -24,6 +24,9 @@ Result = TypeVar("Result")
 _MOST_BUILDERS = 16
 _BUILDER_BYTES = 1 << 30
 _IMPORT_SECONDS = 300
+# OpenBLAS's idle threads spin for 2^22 cycles, not 2^28. That still bridges back-to-back calls,
+# and lets contenders take turns ten times as often.
+_BRIEF_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "22"}
 
 
 class Builders:
@@ -72,7 +75,7 @@ class FrameworkWorker(Worker):
     def __init__(self, name: str, device: Device, settings: Settings | None) -> None:
         counted = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
         threads = settings.threads if settings else 0
-        super().__init__(dict.fromkeys(counted, str(threads)) if threads else {})
+        super().__init__(_BRIEF_SPIN | (dict.fromkeys(counted, str(threads)) if threads else {}))
         self.name, self._device = name, device
         self._precision = settings.precision if settings else None
 

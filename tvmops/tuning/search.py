@@ -85,9 +85,12 @@ class Search:
             build.cancel()
         futures.wait([build for build in building if build.running()], HANG_SECONDS)
 
-    def finalists(self) -> list[Candidate]:
+    def finalists(self, holders: list[Candidate]) -> list[Candidate]:
+        """The fastest trials, and the last winner, so that tuning again cannot lose ground."""
         ranked = sorted(self.times, key=self.times.__getitem__)[:_FINALISTS]
-        return [each for each in ranked if self.times[each] < _FINALIST_RANGE * self.best_us]
+        close = [each for each in ranked if self.times[each] < _FINALIST_RANGE * self.best_us]
+        working = [each for each in holders if self.times.get(each, math.inf) < math.inf]
+        return list(dict.fromkeys(close + working))
 
     def play_off(
         self, finalists: list[Candidate], seconds: float

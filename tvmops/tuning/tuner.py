@@ -129,7 +129,9 @@ class _Run:
         """Take up earlier trials. Those of other workloads still teach the model."""
         device = self.request.device
         self._records = log.read_all()
-        for record in [] if self.request.refresh else self._records:
+        # A winner's time is from a longer, hotter run, and would look slow beside the trials'.
+        trials = [record for record in self._records if record.kind == "trial"]
+        for record in [] if self.request.refresh else trials:
             if record.staleness(device) or record.threads != self.equipment.threads:
                 continue
             workload = parsing.parse_workload(record.workload)
@@ -173,7 +175,7 @@ class _Run:
         workload, seconds = search.workload, self._race_seconds()
         self.report(self._spent(), f"{workload}: timing the winner")
         try:
-            winner, measured = search.play_off(search.finalists(), seconds)
+            winner, measured = search.play_off(search.finalists(self._logged(search)[:1]), seconds)
             raced = [peer.run(arena.compare, workload, winner, seconds) for peer in self.peers]
         except TvmopsError as error:
             outcome.failure = str(error)
