@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import platform
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,7 +65,7 @@ def cpu() -> Device:
             name = entry("model name") or f"Arm {entry('CPU implementer')} {entry('CPU part')}"
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
             return Device("cpu", name, arch, memory_bytes=memory)
-    raise TvmopsError(f"there are no kernels for {platform.machine()} processors")
+    raise TvmopsError(f"there are no kernels for {os.uname().machine} processors")
 
 
 @functools.cache

@@ -3,19 +3,20 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 PACKAGE = Path(__file__).parent
 SHIPPED_LOGS = PACKAGE / "tuning_logs"
 
 
 def log_dir() -> Path:
-    return _folder("TVMOPS_LOG_DIR", platformdirs.user_data_path("tvmops"))
+    return _folder("TVMOPS_LOG_DIR", "user_data_path")
 
 
 def cache_dir() -> Path:
-    return _folder("TVMOPS_CACHE_DIR", platformdirs.user_cache_path("tvmops"))
+    return _folder("TVMOPS_CACHE_DIR", "user_cache_path")
 
 
-def _folder(variable: str, default: Path) -> Path:
-    return Path(os.environ.get(variable) or default).expanduser().absolute()
+def _folder(variable: str, default: str) -> Path:
+    import platformdirs  # a tenth of `import tvmops`, if it were at the top
+
+    folder = os.environ.get(variable) or getattr(platformdirs.PlatformDirs("tvmops"), default)
+    return Path(folder).expanduser().absolute()

@@ -143,9 +143,9 @@ def compare(
     framework_name: str, workload: Workload, candidate: Candidate, seconds: float
 ) -> Comparison | None:
     """None if the framework has no operator to compare with."""
-    arena = Arena(framework_name, workload, candidate.device)
-    if not arena.has_operator:
+    if not caller(framework_name, workload, candidate.device).has_operator:
         return None
+    arena = Arena(framework_name, workload, candidate.device)
     tuned = modes.Mode("tuned", lambda workload, device: candidate)
     errors = arena.error_of(tuned), arena.error_of(None)
     samples = arena.time({"tuned": tuned, "native": None}, seconds)

@@ -24,9 +24,9 @@ Result = TypeVar("Result")
 _MOST_BUILDERS = 16
 _BUILDER_BYTES = 1 << 30
 _IMPORT_SECONDS = 300
-# OpenBLAS's idle threads spin for 2^22 cycles, not 2^28. That still bridges back-to-back calls,
-# and lets contenders take turns ten times as often.
-_BRIEF_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "22"}
+# OpenBLAS's idle threads spin for 2^25 cycles, not 2^28. That is over 10 ms, so they stay awake
+# between a sample's calls, and contenders can take turns far more often.
+_BRIEF_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "25"}
 
 
 class Builders:

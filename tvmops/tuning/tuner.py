@@ -41,7 +41,6 @@ class Outcome:
 
     workload: Workload
     winner: Record | None = None
-    trials: int = 0
     failure: str = ""
 
 
@@ -114,7 +113,6 @@ class _Run:
             if not self.request.refresh:
                 deadline = time.monotonic() + spare / len(waiting)
                 search.explore(self._seeds(search), deadline, self._reporter(search))
-            outcome.trials = len(search.times)
             self._close(search, outcome)
 
     def _space(self, workload: Workload) -> list[Candidate]:
