@@ -12,7 +12,7 @@ demo: $(VENV)/demo.stamp
 test: lint $(VENV)/others.stamp
 	$(PYTEST)
 	PYTHONPATH=$(abspath $(VENV))/mxnet2 $(PYTEST) -k mxnet
-	PYTHONPATH=$(abspath $(VENV))/numpy2 $(PYTEST) -k "numpy and not mixed"
+	PYTHONPATH=$(abspath $(VENV))/numpy2 $(PYTEST) -k "numpy and not mixed" --ignore-glob "*mxnet*"
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
