@@ -3,17 +3,24 @@
 import functools
 import statistics
 import timeit
+from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from tvmops import api, frameworks
-from tvmops.bench.results import Row
+from tvmops.bench.results import COPY_PEER, Row
 from tvmops.device import Device
 from tvmops.ops.dot import DOT
+from tvmops.ops.elementwise import MUL
+from tvmops.records import Race
 from tvmops.runtime import dispatch, modes, policy
 from tvmops.tuning import arena, timing
+from tvmops.tuning.invocation import Invocation
 from tvmops.workload import Workload
 
 _TINY = Workload("dot", ((8, 7), (7, 8)), "float32")
+_OUR_COPY = "our copy"
 _BURST = 200  # calls in one sample of an overhead
 
 
@@ -21,27 +28,32 @@ def version(framework_name: str) -> str:
     return frameworks.load(framework_name).version
 
 
-def rows(framework_name: str, workload: Workload, device: Device, seconds: float) -> list[Row]:
-    """One row for each clock. Every contender's result is checked before it is timed."""
+def rows(
+    framework_name: str, workload: Workload, device: Device, seconds: float, with_peers: bool
+) -> list[Row]:
+    """One row for each clock. Every result of ours is checked before it is timed."""
     ring = arena.Arena(framework_name, workload, device)
-    contenders: dict[str, arena.Contender] = {"auto": modes.AUTO, "tuned": modes.TUNED}
+    contenders = {"auto": ring.ours(modes.AUTO), "tuned": ring.ours(modes.TUNED)}
     if ring.has_operator:
-        contenders["native"] = None
-    for contender in [*contenders.values(), modes.UNTUNED]:
+        contenders["native"] = ring.native()
+    peers = _peers(ring, workload, with_peers)
+    untuned = {"untuned": ring.ours(modes.UNTUNED)}
+    for contender in [*contenders.values(), *untuned.values()]:
         ring.error_of(contender)
-    samples = ring.time(contenders, seconds)
+    samples = ring.time(contenders | peers, seconds)
     # Apart, or the contender after it would find the chip cool.
-    untuned = ring.time({"untuned": modes.UNTUNED}, 0.1, min_rounds=1)
+    untuned_samples = ring.time(untuned, 0.1, min_rounds=1)
 
+    call = ring.invocation
     with modes.using(modes.AUTO):
-        eager_path = ring.explain().path
-        choose = functools.partial(dispatch.runner, ring.operator, ring.arrays, ring.options, None)
+        choose = functools.partial(dispatch.runner, call.operator, call.arrays, call.options, None)
         overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=25)) / _BURST
-    capturing = replace(arena.caller(framework_name, workload, device), capturing=True)
-    graph_path = policy.choose(workload, device, capturing, modes.AUTO).explanation().path
 
     results = []
     for clock, times in samples.items():
+        caller = replace(
+            arena.caller(framework_name, workload, device), capturing=clock == "kernel"
+        )
         auto, race = (
             timing.race(times[ours], times["native"]) if ring.has_operator else None
             for ours in ("auto", "tuned")
@@ -50,26 +62,61 @@ def rows(framework_name: str, workload: Workload, device: Device, seconds: float
             Row(
                 str(workload),
                 clock,
-                path=graph_path if clock == "kernel" else eager_path,
+                path=policy.choose(workload, device, caller, modes.AUTO).explanation().path,
                 dispatch_us=timing.microseconds(times["auto"]),
                 tuned_us=timing.microseconds(times["tuned"]),
-                untuned_us=timing.microseconds(untuned[clock]["untuned"]),
+                untuned_us=timing.microseconds(untuned_samples[clock]["untuned"]),
                 framework_us=race.native_us if race else None,
                 dispatch_speedup=auto.speedup if auto else None,
                 tuned_speedup=race.speedup if race else None,
                 noise=race.noise if race else None,
                 overhead_us=round(overhead, 3),
-                flops=ring.operator.flops(workload),
+                flops=sum(map(call.operator.flops, _passes(workload))),
+                bytes=sum(map(call.operator.bytes_moved, _passes(workload))),
+                peers=_races(times, peers),
             )
         )
     return results
+
+
+def _races(times: dict[str, list[float]], peers: Iterable[str]) -> dict[str, Race]:
+    """The floor is the faster of the two copies."""
+    races = {name: timing.race(times["tuned"], times[name]) for name in peers}
+    if ours := races.pop(_OUR_COPY, None):
+        races[COPY_PEER] = min(races[COPY_PEER], ours, key=lambda race: race.speedup)
+    return races
+
+
+def _passes(workload: Workload) -> set[Workload]:
+    return {workload.forward(), workload}
+
+
+def _peers(
+    ring: arena.Arena, workload: Workload, with_compilers: bool
+) -> dict[str, arena.Contender]:
+    """What else the tuned kernel is measured against, in the same run."""
+    framework, operator, peers = ring.framework, ring.invocation.operator, {}
+    if operator.is_memory_bound:
+        # An element-wise pass, because in a CUDA graph the framework's own copy is no kernel.
+        values = np.ones(sum(map(operator.bytes_moved, _passes(workload))) // 8 + 1, "float32")
+        sets = [(framework.from_numpy(values, ring.device),) * 2 for _ in ring.sets]
+        square = framework.native(frameworks.describe_call(MUL, sets[0], (), None)[1])
+        peers[COPY_PEER] = arena.Contender(square, sets)
+        peers[_OUR_COPY] = arena.Contender(api.copy, [pair[:1] for pair in sets], modes.TUNED)
+    if ring.has_operator and workload.get("channels_last"):
+        options = tuple(option for option in workload.options if option[0] != "channels_last")
+        nchw = Invocation(framework, replace(workload, options=options), ring.device, ring.example)
+        peers["NCHW"] = arena.Contender(nchw.native(), [nchw.new_arguments() for _ in ring.sets])
+    if with_compilers and (compiled := ring.invocation.compiled()):
+        peers["compiled"] = arena.Contender(compiled, ring.sets)
+    return peers
 
 
 def fallback_overhead_us(framework_name: str, device: Device) -> float:
     """What going through tvmops adds to a call, seen on arrays small enough to show it."""
     framework = frameworks.load(framework_name)
     wait = framework.waiter(device) or (lambda: None)
-    a, b = (framework.from_numpy(each, device) for each in DOT.example(_TINY).inputs)
+    a, b = (framework.from_numpy(each, device) for each in DOT.example(_TINY).inputs.values())
     native = framework.native(frameworks.describe_call(DOT, (a, b), (False, False), None)[1])
 
     def sampler(call: timing.Sampler) -> timing.Sampler:

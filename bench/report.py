@@ -2,7 +2,7 @@
 
 import csv
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -10,7 +10,7 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
-from tvmops.bench.results import FrameworkResults, Results, Row
+from tvmops.bench.results import COPY_PEER, FrameworkResults, Results, Row
 
 CLOCKS = {
     "kernel": "kernel time",
@@ -34,12 +34,19 @@ def save_json(results: Results, path: Path) -> None:
 
 
 def save_csv(results: Results, path: Path) -> None:
+    peers = _peers_in([row for framework in results.frameworks for row in framework.rows])
+    fields = [name for name in Row.__struct_fields__ if name != "peers"]
+    peer_fields = [f"{peer}_{figure}" for peer in peers for figure in ("us", "speedup")]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["device", "framework", "version", "settings", *Row.__struct_fields__])
+        writer.writerow(["device", "framework", "version", "settings", *fields, *peer_fields])
         for framework in results.frameworks:
-            context = results.device, framework.name, framework.version, framework.settings
-            writer.writerows([*context, *msgspec.structs.astuple(row)] for row in framework.rows)
+            for row in framework.rows:
+                cells = [results.device, framework.name, framework.version, framework.settings]
+                cells += [getattr(row, name) for name in fields]
+                for race in map(row.peers.get, peers):
+                    cells += [race.native_us, race.speedup] if race else ["", ""]
+                writer.writerow(cells)
 
 
 def spell_us(microseconds: float | None) -> str:
@@ -62,25 +69,40 @@ def new_table(text: list[str], numbers: list[str]) -> Table:
 
 
 def _table(framework: str, rows: list[Row]) -> Table:
+    peers = _peers_in(rows)
     times = ["dispatch", "tuned", "untuned", framework]
     ratios = ["dispatch\nspeed-up", "tuned\nspeed-up"]
-    table = new_table(["workload", "path"], [*times, *ratios, "tuned\nGFLOP/s", "overhead"])
+    ratios += ["share of\ncopy" if peer == COPY_PEER else f"against\n{peer}" for peer in peers]
+    table = new_table(["workload", "path"], [*times, *ratios, "GFLOP/s", "GB/s", "overhead"])
+
+    def speedups(row: Row) -> list[float | None]:
+        others = [row.peers[peer].speedup if peer in row.peers else None for peer in peers]
+        return [row.dispatch_speedup, row.tuned_speedup, *others]
+
+    def spell_ratios(values: Sequence[float | None]) -> Iterator[str]:
+        for name, value in zip(["", "", *peers], values, strict=True):
+            yield f"{value:.0%}" if value and name == COPY_PEER else spell_speedup(value)
+
     for row in rows:
         table.add_row(
             row.workload,
             row.path,
             *map(spell_us, [row.dispatch_us, row.tuned_us, row.untuned_us, row.framework_us]),
-            spell_speedup(row.dispatch_speedup),
-            spell_speedup(row.tuned_speedup),
-            f"{row.flops / row.tuned_us / 1e3:,.0f}",
+            *spell_ratios(speedups(row)),
+            *(f"{amount / row.tuned_us / 1e3:,.0f}" for amount in (row.flops, row.bytes)),
             spell_us(row.overhead_us),
         )
-    dispatch = [row.dispatch_speedup for row in rows if row.dispatch_speedup]
-    tuned = [row.tuned_speedup for row in rows if row.tuned_speedup]
-    if len(tuned) > 1:
-        means = (spell_speedup(statistics.geometric_mean(each)) for each in (dispatch, tuned))
-        table.add_row("geometric mean", *[""] * (1 + len(times)), *means, style="bold")
+    columns = [list(filter(None, column)) for column in zip(*map(speedups, rows), strict=True)]
+    if any(len(column) > 1 for column in columns):
+        means = [statistics.geometric_mean(column) if column else None for column in columns]
+        table.add_row(
+            "geometric mean", *[""] * (1 + len(times)), *spell_ratios(means), style="bold"
+        )
     return table
+
+
+def _peers_in(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(peer for row in rows for peer in row.peers))
 
 
 def _overheads(framework: FrameworkResults) -> str:

@@ -4,7 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tvmops.records import Clock, Settings
+from tvmops.records import Clock, Race, Settings
+
+COPY_PEER = "copy"
 
 
 class Row(Struct):
@@ -20,6 +22,8 @@ class Row(Struct):
     noise: float | None  # of `tuned_speedup`, relative to it
     overhead_us: float  # of choosing the path
     flops: int
+    bytes: int  # each input read once, and each output written once
+    peers: dict[str, Race]  # the tuned kernel against others than the framework's operator
 
 
 class FrameworkResults(Struct):

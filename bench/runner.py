@@ -20,6 +20,7 @@ def run_bench(
     workloads: list[Workload],
     device: Device,
     framework: str | None,
+    with_peers: bool,
     report: Callable[[float, str], None],
 ) -> Results:
     refusals = {workload: limits.refusal(workload, device) for workload in workloads}
@@ -30,6 +31,7 @@ def run_bench(
     if not measurable:
         return results
 
+    seconds = _SECONDS_PER_WORKLOAD[device.kind]
     report(0, "starting workers")
     with framework_workers(device, framework) as workers:
         if not workers:
@@ -40,10 +42,9 @@ def run_bench(
                 progress = (position + done / len(measurable)) / len(workers)
                 report(progress, f"{worker.name}: {workload}")
                 try:
-                    rows += worker.run(
-                        probes.rows, workload, device, _SECONDS_PER_WORKLOAD[device.kind]
-                    )
-                    measured.append(workload)
+                    if worker.run(arena.can_call, workload):
+                        rows += worker.run(probes.rows, workload, device, seconds, with_peers)
+                        measured.append(workload)
                 except TvmopsError as error:
                     failures.append(f"{workload} from {worker.name}: {error}")
                     worker.restart()
@@ -65,6 +66,6 @@ def _first_call_seconds(
 ) -> float | None:
     if not cached:
         return None
-    smallest = min(cached, key=lambda workload: OPERATORS[workload.operator].flops(workload))
+    smallest = min(cached, key=lambda each: OPERATORS[each.operator].bytes_moved(each))
     worker.restart()
     return worker.call(startup.first_call_seconds, worker.name, smallest, device)

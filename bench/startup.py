@@ -1,4 +1,4 @@
-"""What a program pays once. Import nothing here that `import tvmops` does not."""
+"""What a program pays once. Import nothing here that a first call would import."""
 
 import statistics
 import subprocess
@@ -8,6 +8,7 @@ import time
 from tvmops import api, frameworks
 from tvmops.device import Device
 from tvmops.ops import OPERATORS
+from tvmops.tuning.invocation import Invocation
 from tvmops.workload import Workload
 
 _TIME_IMPORT = "from time import perf_counter as now; t = now(); import tvmops; print(now() - t)"
@@ -21,12 +22,16 @@ def import_seconds(environment: dict[str, str]) -> float:
 
 def first_call_seconds(framework_name: str, workload: Workload, device: Device) -> float:
     """For a new worker: reading the logs, loading the runtime and a cached kernel, running it."""
-    framework, operator = frameworks.load(framework_name), OPERATORS[workload.operator]
-    arrays = [framework.from_numpy(each, device) for each in operator.example(workload).inputs]
+    framework, example = (
+        frameworks.load(framework_name),
+        OPERATORS[workload.operator].example(workload),
+    )
+    invocation = Invocation(framework, workload, device, example)
+    call = invocation.ours()
     wait = framework.waiter(device) or (lambda: None)
     wait()
     start = time.perf_counter()
     with api.mode("tuned"):
-        api.function_of(operator)(*arrays, **dict.fromkeys(workload.flags, True))
+        call(*invocation.arguments)
     wait()
     return round(time.perf_counter() - start, 4)

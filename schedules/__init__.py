@@ -4,12 +4,16 @@ from typing import Any
 
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
+from tvmops.schedules.cpu import lines as cpu_lines
 from tvmops.schedules.cpu.generic_dot import GenericCpuDot
 from tvmops.schedules.cpu.packed_gemm import PackedGemm
+from tvmops.schedules.cuda import lines as cuda_lines
 from tvmops.schedules.cuda.generic_dot import GenericCudaDot
 from tvmops.schedules.cuda.hopper_gemm import HopperGemm
 from tvmops.schedules.cuda.mma_gemm import MmaGemm
+from tvmops.schedules.elementwise import CpuElementwise, CudaElementwise
 from tvmops.schedules.family import Candidate, Family
+from tvmops.schedules.generic import GenericCpu, GenericCuda
 from tvmops.workload import Workload
 
 #: For each operator and kind of device: the most promising family first, the generic one last.
@@ -19,6 +23,14 @@ FAMILIES: list[Family[Any, Any]] = [
     HopperGemm(),
     MmaGemm(),
     GenericCudaDot(),
+    cpu_lines.WholeLines(),
+    cpu_lines.SplitLines(),
+    CpuElementwise(),
+    GenericCpu(),
+    cuda_lines.WholeLines(),
+    cuda_lines.SplitLines(),
+    CudaElementwise(),
+    GenericCuda(),
 ]
 
 
@@ -49,7 +61,8 @@ def _accepting(workload: Workload, device: Device) -> list[Family[Any, Any]]:
     families = [
         family
         for family in FAMILIES
-        if (family.operator, family.kind) == (workload.operator, device.kind)
+        if family.kind == device.kind
+        and workload.operator in family.operators
         and family.variant(workload, device) is not None
     ]
     if not families:

@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tvmops.device import Device, Kind
-from tvmops.workload import ITEM_BYTES, Shape, Workload
+from tvmops.ops.operator import Operand
+from tvmops.workload import ITEM_BYTES, Workload
 
 Variant = TypeVar("Variant")
 Config = TypeVar("Config")
@@ -23,7 +24,7 @@ Config = TypeVar("Config")
 class Family(ABC, Generic[Variant, Config]):
     name: str
     revision: int  # raise it when the generated code changes or a choice goes: records become stale
-    operator: str
+    operators: Collection[str]
     kind: Kind
     config_type: type[Config]
     choices: Mapping[str, Sequence[int]]  # the values of each of the config's fields
@@ -41,15 +42,21 @@ class Family(ABC, Generic[Variant, Config]):
 
     @abstractmethod
     def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
-        """The kernel. It takes the inputs, the output, then the workspace if it has one."""
+        """The kernel. It takes the inputs, the outputs, the workspaces, then the scalars."""
+
+    def suits(self, config: Config, variant: Variant, workload: Workload) -> bool:
+        """Whether a config that fits the variant may also serve these sizes."""
+        return True
 
     def alignment(self, workload: Workload, variant: Variant) -> int:
         """The operands' addresses must be multiples of this many bytes."""
         return ITEM_BYTES[workload.dtype]
 
-    def workspace(self, workload: Workload) -> Shape | None:
-        """The shape of the float32 scratch array that the kernel needs, in any state."""
-        return None
+    def workspaces(
+        self, config: Config, variant: Variant, workload: Workload
+    ) -> tuple[Operand, ...]:
+        """The scratch arrays that the kernel needs, in any state."""
+        return ()
 
     def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
         """What the cost model should know besides the config and the shapes."""
@@ -70,10 +77,14 @@ class Family(ABC, Generic[Variant, Config]):
         return self.config_type(**fields) if known else None
 
     def candidate(self, config: Config, workload: Workload, device: Device) -> Candidate | None:
-        variant = self.variant(workload, device)
+        variant = self.variant(workload, device) if workload.operator in self.operators else None
         if variant is None or not self.fits(config, variant, device):
             return None
-        return Candidate(self, config, variant, device)
+        return (
+            Candidate(self, config, variant, device)
+            if self.suits(config, variant, workload)
+            else None
+        )
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)  # a family is the same after its trip to a worker

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tvmops.ops.dot import Gemm
+from tvmops.ops.operator import Operand
 from tvmops.schedules.family import Family
 
 
@@ -13,7 +14,7 @@ class Config:
 
 class FakeFamily(Family):
     revision = 1
-    operator = "dot"
+    operators = ("dot",)
     kind = "cpu"
     config_type = Config
     choices = {"kind": (0,)}
@@ -35,8 +36,8 @@ class ThroughWorkspace(FakeFamily):
     kind = "cuda"
     pipeline = "tirx"
 
-    def workspace(self, workload):
-        return Gemm.of(workload).m, Gemm.of(workload).n
+    def workspaces(self, config, variant, workload):
+        return (Operand("sums", (variant.m, variant.n), "float32"),)
 
     def prim_func(self, config, variant, device):
         from tvm.script import tirx as T

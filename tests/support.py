@@ -7,10 +7,10 @@ import textwrap
 
 import ml_dtypes  # noqa: F401
 import numpy as np
+import pytest
 
 import tvmops
-from tvmops import device, frameworks, log, schedules
-from tvmops.ops.dot import DOT
+from tvmops import api, device, frameworks, log, schedules
 from tvmops.records import Comparison, Race, Record, Settings
 from tvmops.runtime import dispatch
 from tvmops.worker import child_environment
@@ -55,6 +55,20 @@ def assert_is_product(result, a, b, dtype="float32", **flags):
     assert (abs(result.reshape(exact.shape) - exact) <= tolerance).all()
 
 
+def outline(front, array):
+    """All that the two paths must agree on, besides the values."""
+    strides = getattr(array, "strides", None) if front.name == "numpy" else None
+    strides = array.stride() if front.name == "torch" else strides
+    if strides:  # an axis of one element may have any stride
+        strides = [stride for stride, size in zip(strides, array.shape, strict=True) if size > 1]
+    return type(array), array.shape, array.dtype, strides, getattr(array, "ctx", None)
+
+
+def needs_strides(front):
+    if front.framework.name == "mxnet":
+        pytest.skip("MXNet's arrays have no strides")
+
+
 def calls(path):
     return sum(paths[path] for paths in tvmops.stats().values())
 
@@ -87,14 +101,18 @@ def make_comparison(framework, settings, noise=0.0, error=0.0, version="0", **sp
 
 
 def log_a_race(a, b, *, flags=(), changes=None, **race):
-    """Make the log say how the default kernel did on these arrays; by default, that it won."""
-    options = tuple(flag in flags for flag in DOT.flags)
-    framework, call = frameworks.describe_call(DOT, (a, b), options, None)
+    """Make the log say how dot's default kernel did on these arrays; by default, that it won."""
+    return log_a_call(tvmops.dot, (a, b), dict.fromkeys(flags, True), changes=changes, **race)
+
+
+def log_a_call(function, arguments, options, *, backward=False, changes=None, **race):
+    framework, call = frameworks.describe_call(*api.bind(function, arguments, options))
     settings = Settings(*framework.conditions(call)[:2])
     on_gpu = {"kernel": 2} if call.kind == "cuda" else {}
     comparison = make_comparison(framework.name, settings, **(race or {"waited": 2} | on_gpu))
     where = device.find(call.kind, call.index)
-    record = make_record(call.workload, where, [comparison], **(changes or {}))
+    workload = call.workload.backward() if backward else call.workload
+    record = make_record(workload, where, [comparison], **(changes or {}))
     log.append(log.path_for(where), [record])
     dispatch.forget()
     return record

@@ -39,6 +39,11 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         (b"dot 2x3 4x2 float32", "dot cannot sum 3 against 4"),
         (b"dot 2x2 2x2 float32 bias", "dot has no option 'bias'"),
         (b"dot 2x2 2x2 float32 transpose_a=maybe", "transpose_a must be true or false"),
+        (b"softmax 2x2", "softmax needs a shape and a dtype"),
+        (b"softmax 2x2 float32 axis=last", "axis must be a whole number, not 'last'"),
+        (b"softmax 2x2 float32 temperature=hot", "temperature must be a number"),
+        (b"groupnorm 2x4x3 float32", "groupnorm needs num_groups"),
+        (b"sum 2x2 float32 backward", "sum has no option 'backward'"),
         (b"dot 2\xd72 2x2 float32", "not UTF-8"),
     ],
 )
@@ -46,6 +51,32 @@ def test_anything_else_names_its_line_and_cause(tmp_path, bad, cause):
     (tmp_path / "shapes.txt").write_bytes(CLEAN[0].encode() + b"\n\n" + bad)
     with pytest.raises(InputError, match=f"shapes.txt, line 3: {cause}"):
         parsing.read_workloads(tmp_path / "shapes.txt")
+
+
+@pytest.mark.parametrize(
+    ("typed", "spelling"),
+    [
+        ("softmax 2x16x4096 fp16 temperature=0.7", "softmax 32x4096 float16"),
+        ("softmax 2x21x8x8 fp16 axis = -3", "softmax 2x21x64 float16 axis=1"),
+        ("softmax 2x21x8x8 fp16 axis=1 channels_last", "softmax 128x21 float16"),
+        (
+            "layernorm 8x4 fp32 Backward beta=False eps=1e-6",
+            "layernorm 8x4 float32 beta=none backward",
+        ),
+        (
+            "groupnorm 8x64x64x128 bf16 activation='SiLU' layout=NHWC num_groups=32 backward",
+            "groupnorm 8x128x64x64 bfloat16 num_groups=32 channels_last activation=silu backward",
+        ),
+        ("add 4x1x8 4x1x8 half", "add 32 32 float16"),
+        ("mul 2x3x8 8 half", "mul 6x8 1x8 float16"),
+        ("sum 3x4x5 half", "sum 60 float16"),
+        ("sum 3x4x5 half axis=(1, 2)", "sum 3x20 float16 axis=1"),
+        ("sum 3x4x5 half axis=2,0", "sum 3x4x5 float16 axis=0,2"),
+    ],
+)
+def test_a_workload_has_one_spelling(typed, spelling):
+    assert str(parsing.parse_workload(typed)) == spelling
+    assert parsing.parse_workload(spelling) == parsing.parse_workload(typed)
 
 
 def test_a_missing_or_empty_file(tmp_path):

@@ -3,6 +3,32 @@
 The names below, `tvmops.mxnet` and the command line are public. Every other module is private.
 """
 
-from tvmops.api import dot, explain, mode, stats, tune
+from tvmops.api import (
+    add,
+    copy,
+    dot,
+    explain,
+    groupnorm,
+    layernorm,
+    mode,
+    mul,
+    softmax,
+    stats,
+    sum,
+    tune,
+)
 
-__all__ = ["dot", "explain", "mode", "stats", "tune"]
+__all__ = [
+    "add",
+    "copy",
+    "dot",
+    "explain",
+    "groupnorm",
+    "layernorm",
+    "mode",
+    "mul",
+    "softmax",
+    "stats",
+    "sum",
+    "tune",
+]

@@ -1,5 +1,6 @@
 """The public functions."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -8,7 +9,12 @@ from tvmops import device, frameworks
 from tvmops.errors import InputError, TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.ops.dot import DOT
+from tvmops.ops.elementwise import ADD, COPY, MUL
+from tvmops.ops.groupnorm import GROUPNORM
+from tvmops.ops.layernorm import LAYERNORM
 from tvmops.ops.operator import Operator
+from tvmops.ops.softmax import SOFTMAX
+from tvmops.ops.sum import SUM
 from tvmops.records import Settings
 from tvmops.runtime import dispatch, modes
 from tvmops.runtime.policy import Explanation
@@ -29,37 +35,104 @@ def dot(
     return result
 
 
-def explain(function: Callable[..., Any], *arrays: Any, **options: Any) -> Explanation:
-    """Say which path `function(*arrays, **options)` would take now, and why, without running it."""
-    operator, flags, out = _bind(function, arrays, options)
-    return dispatch.new_plan(operator, arrays, flags, out).route(arrays, out).choice.explanation()
+def softmax(x: A, axis: int = -1, *, temperature: float | None = None) -> A:
+    """`exp(x / temperature)`, scaled to sum to one along the axis."""
+    result: A = dispatch.runner(SOFTMAX, (x,), (axis, temperature), None)(x)
+    return result
+
+
+def layernorm(
+    x: A, gamma: A | None = None, beta: A | None = None, *, axis: int = -1, eps: float = 1e-5
+) -> A:
+    """Normalise along the axis, then multiply by `gamma` and add `beta`, which are as long."""
+    arrays = _given(x, gamma, beta)
+    options = gamma is not None, beta is not None, axis, eps
+    result: A = dispatch.runner(LAYERNORM, arrays, options, None)(*arrays)
+    return result
+
+
+def groupnorm(
+    x: A,
+    num_groups: int,
+    gamma: A | None = None,
+    beta: A | None = None,
+    *,
+    eps: float = 1e-5,
+    layout: str = "NCHW",
+    activation: str | None = None,
+) -> A:
+    """Normalise each sample's groups of channels, apply `gamma` and `beta`, then the activation.
+
+    `gamma` and `beta` have a value for each channel. The channels are axis 1, or with layout NHWC
+    the last axis.
+    """
+    arrays = _given(x, gamma, beta)
+    options = num_groups, gamma is not None, beta is not None, eps, layout, activation
+    result: A = dispatch.runner(GROUPNORM, arrays, options, None)(*arrays)
+    return result
+
+
+def add(a: A, b: A, *, out: A | None = None) -> A:
+    """`a + b`, with broadcasting. `out` may overlap them."""
+    run = dispatch.runner(ADD, (a, b), (), out)
+    result: A = run(a, b) if out is None else run(a, b, out=out)
+    return result
+
+
+def mul(a: A, b: A, *, out: A | None = None) -> A:
+    """`a * b`, with broadcasting. `out` may overlap them."""
+    run = dispatch.runner(MUL, (a, b), (), out)
+    result: A = run(a, b) if out is None else run(a, b, out=out)
+    return result
+
+
+def copy(x: A) -> A:
+    """A new array with the same elements."""
+    result: A = dispatch.runner(COPY, (x,), (), None)(x)
+    return result
+
+
+def sum(x: A, axis: int | tuple[int, ...] | None = None) -> A:
+    """The sum over these axes, or over all. Half precision is summed in float32."""
+    result: A = dispatch.runner(SUM, (x,), (axis,), None)(x)
+    return result
+
+
+def explain(function: Callable[..., Any], *arguments: Any, **options: Any) -> Explanation:
+    """Say which path `function(*arguments, **options)` would take now, and why. Nothing runs."""
+    operator, arrays, values, out = bind(function, arguments, options)
+    return dispatch.new_plan(operator, arrays, values, out).route(arrays, out).choice.explanation()
 
 
 def tune(
-    function: Callable[..., Any], *arrays: Any, budget: float = 30, **options: Any
+    function: Callable[..., Any], *arguments: Any, budget: float = 30, **options: Any
 ) -> Explanation:
     """Search for about `budget` seconds for this call's fastest kernel, and log it.
 
     The winner is timed against the arrays' framework under its present thread count and precision.
-    Only the arrays' shapes, dtype and device are read. Returns what `explain` says afterwards.
+    Only the arrays' shapes, dtype and device are read. If the call needs a gradient, the backward
+    kernel is tuned too. Returns what `explain` says afterwards.
     """
     from tvmops.tuning.tuner import Request, run_tuner  # XGBoost takes a second to import
 
-    operator, flags, out = _bind(function, arrays, options)
-    framework, call = frameworks.describe_call(operator, arrays, flags, out)
+    operator, arrays, values, out = bind(function, arguments, options)
+    framework, call = frameworks.describe_call(operator, arrays, values, out)
     if call.workload is None:
         raise InputError("tune needs arrays, not symbols")
     if not 0 < budget < float("inf"):
         raise InputError(f"budget must be a positive number of seconds, not {budget}")
     settings = Settings(*framework.conditions(call)[:2])
     where = device.find(call.kind, call.index)
+    trains = operator.has_backward and framework.needs_gradient(arrays)
+    workload = call.workload.backward() if trains else call.workload
     try:
-        (outcome,) = run_tuner(Request([call.workload], where, budget, framework.name, settings))
+        outcomes = run_tuner(Request([workload], where, budget, framework.name, settings))
     finally:
         dispatch.forget()
-    if outcome.failure:
-        raise TvmopsError(f"cannot tune '{call.workload}': {outcome.failure}")
-    return explain(function, *arrays, **options)
+    for outcome in outcomes:
+        if outcome.failure:
+            raise TvmopsError(f"cannot tune '{outcome.workload}': {outcome.failure}")
+    return explain(function, *arguments, **options)
 
 
 def stats() -> dict[str, dict[str, int]]:
@@ -78,14 +151,25 @@ def function_of(operator: Operator) -> Callable[..., Any]:
     return function
 
 
-def _bind(
-    function: Callable[..., Any], arrays: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[Operator, tuple[bool, ...], Any]:
+def bind(
+    function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Operator, tuple[Any, ...], tuple[Any, ...], Any]:
+    """What the function would hand to the dispatcher: its operator, arrays, options and `out`."""
     operator = next((each for each in OPERATORS.values() if function_of(each) is function), None)
     if operator is None:
         raise TypeError(f"expected a tvmops operator such as tvmops.dot, not {function!r}")
-    if len(arrays) != len(operator.operands):
-        raise TypeError(f"{operator.name} takes {len(operator.operands)} arrays, not {len(arrays)}")
-    if unknown := options.keys() - {"out", *operator.flags}:
-        raise TypeError(f"{operator.name} has no option {', '.join(sorted(unknown))}")
-    return operator, tuple(options.get(flag, False) for flag in operator.flags), options.get("out")
+    try:
+        bound = inspect.signature(function).bind(*arguments, **options)
+    except TypeError as error:
+        raise TypeError(f"{operator.name}: {error}") from None
+    bound.apply_defaults()
+    named = bound.arguments
+    values = named | {name: named[name] is not None for name in operator.optional}
+    arrays = tuple(named[name] for name in operator.given(values))
+    return operator, arrays, tuple(values[name] for name in operator.options), named.get("out")
+
+
+def _given(x: A, gamma: A | None, beta: A | None) -> tuple[A, ...]:
+    if gamma is None:
+        return (x,) if beta is None else (x, beta)
+    return (x, gamma) if beta is None else (x, gamma, beta)

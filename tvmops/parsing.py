@@ -20,14 +20,16 @@ _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
 def parse_workload(text: str) -> Workload:
     spaced_shapes = r"(?<=[0-9])\s*[x×*]\s*(?=[0-9])"
-    name, *words = re.sub(spaced_shapes, "x", text.lower()).split() or [""]
+    closed_up = re.sub(r"\s*([=,])\s*", r"\1", re.sub(spaced_shapes, "x", text.lower()))
+    name, *words = closed_up.split() or [""]
     if name not in OPERATORS:
         raise InputError(f"unknown operator {name!r}; the operators are {', '.join(OPERATORS)}")
     operator = OPERATORS[name]
-    count = len(operator.operands)
+    count = len(operator.required)
     if len(words) <= count:
-        example = "dot 1024x512 512x256 float16"
-        raise InputError(f"{name} needs {count} shapes and a dtype, as in '{example}'")
+        needed = f"{count} shapes" if count > 1 else "a shape"
+        example = f"{name} {'512x512 ' * count}float16"
+        raise InputError(f"{name} needs {needed} and a dtype, as in '{example}'")
     for word in words[:count]:
         if not _SHAPE.fullmatch(word):
             raise InputError(f"{word!r} is not a shape such as 1024x512")
@@ -36,15 +38,17 @@ def parse_workload(text: str) -> Workload:
     if dtype not in ITEM_BYTES:
         raise InputError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(ITEM_BYTES)}")
 
-    chosen = {}
+    options = {}
     for word in words[count + 1 :]:
-        flag, _, value = word.partition("=")
-        if flag not in operator.flags:
-            raise InputError(f"{name} has no option {flag!r}, only {', '.join(operator.flags)}")
-        if value not in ("", "true", "false", "1", "0"):
-            raise InputError(f"{flag} must be true or false, not {value!r}")
-        chosen[flag] = value not in ("false", "0")
-    return operator.workload(shapes, dtype, tuple(filter(chosen.get, operator.flags)))
+        option, _, value = word.partition("=")
+        if option not in operator.readers:
+            raise InputError(f"{name} has no option {option!r}, only {', '.join(operator.readers)}")
+        try:
+            options[option] = operator.readers[option](value.strip("'\""))
+        except ValueError as expected:
+            raise InputError(f"{option} must be {expected}, not {value!r}") from None
+    operator.check(options)
+    return operator.workload(shapes, dtype, options)
 
 
 def parse_arguments(arguments: Sequence[str]) -> list[Workload]:

@@ -6,18 +6,25 @@ from tvmops import api, frameworks
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.frameworks.framework import Array, Framework
-from tvmops.ops.dot import DOT
+from tvmops.ops import OPERATORS
+from tvmops.parsing import parse_workload
 from tvmops.tuning import verify
-from tvmops.workload import Workload
+from tvmops.tuning.invocation import Invocation
 
 _SIDE = 256
+_WORKLOADS = [
+    "dot 200x136 136x264 {}",
+    "softmax 33x1001 {}",
+    "groupnorm 2x24x9x9 {} num_groups=4 channels_last activation=silu",
+    "layernorm 70x264 {} backward",
+]
 
 
 def run(framework_name: str, device: Device) -> list[str]:
     """The names of the checks, all of which passed. Kernels run, never the fallback."""
     framework = frameworks.load(framework_name)
     dtype = "float16" if device.kind == "cuda" else "float32"
-    checks = {"products": _products, "ordering": _ordering, "slices": _slices, "out=": _in_place}
+    checks = {"operators": _operators, "ordering": _ordering, "slices": _slices, "out=": _in_place}
     with api.mode("tuned"):
         for name, check in checks.items():
             try:
@@ -27,11 +34,13 @@ def run(framework_name: str, device: Device) -> list[str]:
     return list(checks)
 
 
-def _products(framework: Framework, device: Device, dtype: str) -> None:
-    for each in {dtype, "float32"}:
-        example = DOT.example(Workload("dot", ((200, 136), (136, 264)), each))
-        a, b = (framework.from_numpy(array, device) for array in example.inputs)
-        verify.check(framework.to_numpy(api.dot(a, b)), example)
+def _operators(framework: Framework, device: Device, dtype: str) -> None:
+    for text in ["dot 200x136 136x264 float32", *(each.format(dtype) for each in _WORKLOADS)]:
+        workload = parse_workload(text)
+        if framework.has_autograd or not workload.is_backward:
+            example = OPERATORS[workload.operator].example(workload)
+            call = Invocation(framework, workload, device, example)
+            verify.check(call.download(call.ours()(*call.arguments)), example)
 
 
 def _ordering(framework: Framework, device: Device, dtype: str) -> None:
@@ -56,7 +65,7 @@ def _in_place(framework: Framework, device: Device, dtype: str) -> None:
     x, y = (framework.from_numpy(np.ones((_SIDE, _SIDE), dtype), device) for _ in range(2))
     api.dot(x, x, out=y)
     api.dot(x, x, out=x)
-    _expect(framework, x + y, 2 * _SIDE)
+    _expect(framework, api.add(x, y, out=x), 2 * _SIDE)
 
 
 def _expect(framework: Framework, array: Array, value: int) -> None:

@@ -1,8 +1,11 @@
 """A workload: everything about a call that decides which kernel is fastest."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 Shape = tuple[int, ...]
+Options = Mapping[str, Any]
 
 #: The dtypes that have kernels, with their sizes in bytes and their machine epsilons.
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -14,11 +17,32 @@ class Workload:
     operator: str
     shapes: tuple[Shape, ...]
     dtype: str
-    flags: tuple[str, ...] = ()
+    #: Those that differ from their defaults. An optional operand that is absent is False.
+    options: tuple[tuple[str, Any], ...] = ()
 
     def __str__(self) -> str:
-        return " ".join([self.operator, *map(spell_shape, self.shapes), self.dtype, *self.flags])
+        words = (_spell_option(*option) for option in self.options)
+        return " ".join([self.operator, *map(spell_shape, self.shapes), self.dtype, *words])
+
+    def get(self, option: str, default: Any = None) -> Any:
+        return dict(self.options).get(option, default)
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.get("backward"))
+
+    def forward(self) -> "Workload":
+        return replace(self, options=tuple(each for each in self.options if each[0] != "backward"))
+
+    def backward(self) -> "Workload":
+        return replace(self, options=(*self.forward().options, ("backward", True)))
 
 
 def spell_shape(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def _spell_option(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return name if value else f"{name}=none"
+    return f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"

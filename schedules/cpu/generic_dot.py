@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
-from tvmops.ops import dot
 from tvmops.ops.dot import GemmLayout
 from tvmops.schedules.family import Family
 from tvmops.workload import Workload
@@ -19,7 +18,7 @@ class Config:
 class GenericCpuDot(Family[GemmLayout, Config]):
     name = "cpu.generic_dot"
     revision = 1
-    operator = "dot"
+    operators = ("dot",)
     kind = "cpu"
     config_type = Config
     choices = {"rows": (1, 4), "columns": (1, 16, 64)}
@@ -36,7 +35,7 @@ class GenericCpuDot(Family[GemmLayout, Config]):
     def prim_func(self, config: Config, variant: GemmLayout, device: Device) -> Any:
         from tvm.s_tir import Schedule
 
-        schedule = Schedule(dot.compute(variant))
+        schedule = Schedule(variant.prim_func())
         total = schedule.get_sblock("total")
         i, j, k = schedule.get_loops(total)
         i_tile, i = schedule.split(i, [None, config.rows])

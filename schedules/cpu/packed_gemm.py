@@ -6,8 +6,9 @@ from typing import Any
 
 from tvmops.device import VECTOR_UNITS, Device
 from tvmops.ops.dot import Gemm, GemmLayout
+from tvmops.ops.operator import Operand
 from tvmops.schedules.family import Family
-from tvmops.workload import Shape, Workload
+from tvmops.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Config:
 class PackedGemm(Family[GemmLayout, Config]):
     name = "cpu.packed_gemm"
     revision = 1
-    operator = "dot"
+    operators = ("dot",)
     kind = "cpu"
     config_type = Config
     choices = {
@@ -46,10 +47,14 @@ class PackedGemm(Family[GemmLayout, Config]):
         vectors = VECTOR_UNITS[device.arch].registers // 8
         return Config(rows=6, vectors=vectors, depth=1152, width=1152, strips=4)
 
-    def workspace(self, workload: Workload) -> Shape | None:
+    def workspaces(
+        self, config: Config, variant: GemmLayout, workload: Workload
+    ) -> tuple[Operand, ...]:
         """Half-precision results keep their partial sums in float32 between blocks of k."""
         gemm = Gemm.of(workload)
-        return None if workload.dtype == "float32" else (gemm.m, gemm.n)
+        return (
+            () if workload.dtype == "float32" else (Operand("sums", (gemm.m, gemm.n), "float32"),)
+        )
 
     def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
         gemm, columns = Gemm.of(workload), config.vectors * VECTOR_UNITS[device.arch].lanes

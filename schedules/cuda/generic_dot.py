@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
-from tvmops.ops import dot
 from tvmops.ops.dot import GemmLayout
 from tvmops.schedules.cuda.tiling import fits_int32, tile_features
 from tvmops.schedules.family import Family
@@ -23,7 +22,7 @@ class Config:
 class GenericCudaDot(Family[GemmLayout, Config]):
     name = "cuda.generic_dot"
     revision = 1
-    operator = "dot"
+    operators = ("dot",)
     kind = "cuda"
     config_type = Config
     choices = {"tile_m": (16, 64, 128), "tile_n": (16, 64, 128), "tile_k": (16, 32)}
@@ -43,7 +42,7 @@ class GenericCudaDot(Family[GemmLayout, Config]):
     def prim_func(self, config: Config, variant: GemmLayout, device: Device) -> Any:
         from tvm.s_tir import Schedule
 
-        schedule = Schedule(dot.compute(variant))
+        schedule = Schedule(variant.prim_func())
         total = schedule.get_sblock("total")
         schedule.pad_einsum(total, [config.tile_m, config.tile_n, config.tile_k])
         paddings = schedule.get_producers(total)

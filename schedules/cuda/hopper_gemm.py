@@ -37,7 +37,7 @@ class Config:
 class HopperGemm(Family[GemmLayout, Config]):
     name = "cuda.hopper_gemm"
     revision = 1
-    operator = "dot"
+    operators = ("dot",)
     kind = "cuda"
     pipeline = "tirx"
     config_type = Config
@@ -52,7 +52,7 @@ class HopperGemm(Family[GemmLayout, Config]):
     }
 
     def variant(self, workload: Workload, device: Device) -> GemmLayout | None:
-        sizes = [size for shape in DOT.kernel_shapes(workload) for size in shape]
+        sizes = [size for operand in DOT.operands(workload) for size in operand.shape]
         accepted = (
             device.arch == "sm_90a"
             and workload.dtype != "float32"

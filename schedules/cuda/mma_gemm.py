@@ -35,7 +35,7 @@ class Config:
 class MmaGemm(Family[GemmLayout, Config]):
     name = "cuda.mma_gemm"
     revision = 1
-    operator = "dot"
+    operators = ("dot",)
     kind = "cuda"
     pipeline = "tirx"
     config_type = Config

@@ -15,13 +15,13 @@ def fits_int32(workload: Workload) -> bool:
     """Whether every offset that a kernel computes, masked ones too, fits 32 bits."""
     return all(
         (rows + _OVERHANG) * (columns + _OVERHANG) < 2**31
-        for rows, columns in DOT.kernel_shapes(workload)
+        for _, (rows, columns), _ in DOT.operands(workload)
     )
 
 
 def common_vector(workload: Workload) -> int:
     """The most half-precision elements, up to 16 bytes, that divide every stored row."""
-    return math.gcd(8, *(columns for _, columns in DOT.kernel_shapes(workload)))
+    return math.gcd(8, *(operand.shape[1] for operand in DOT.operands(workload)))
 
 
 def count_tiles(tile_m: int, tile_n: int, workload: Workload) -> int:

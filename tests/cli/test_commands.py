@@ -91,6 +91,26 @@ def test_tune_then_explain_logs_and_bench(tmp_path, monkeypatch):
     assert "A call that falls back to numpy" in output
 
 
+@pytest.mark.parametrize("framework", ["torch", "mxnet"])
+def test_a_training_step_is_tuned_and_benchmarked(tmp_path, monkeypatch, framework):
+    if framework not in frameworks.installed():
+        pytest.skip("it is not installed")
+    monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.1)
+    forward = "groupnorm 2x8x9x9 float32 num_groups=4 channels_last activation=silu"
+    where = f"--target llvm --framework {framework}"
+    run(f"tune {forward} backward --budget 8s {where}")
+    winners = [record for record in log.read_all() if record.kind == "winner"]
+    assert [each.workload for each in winners] == [forward, f"{forward} backward"]
+    assert all(0 < each.comparisons[0].tuned_error < 1e-5 for each in winners)
+    assert all(0 < each.comparisons[0].native_error < 1e-5 for each in winners)
+
+    output = run(f"bench {forward} backward {where} --csv {tmp_path}/out.csv")
+    row, *_ = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert 5 * 4 * 1296 < int(row["bytes"]) < 6 * 4 * 1296
+    assert f"{float(row['copy_speedup']):.0%}" in output
+    assert f"{float(row['NCHW_speedup']):.2f}x" in output
+
+
 def test_the_dispatch_suite_is_the_float32_sweep():
     names = [str(workload) for workload in SUITES["dispatch"]["cpu"]]
     assert names == [f"dot {n}x{n} {n}x{n} float32" for n in range(1000, 1097, 4)]
@@ -121,7 +141,7 @@ def test_doctor_runs_kernels_through_every_framework():
     output = run("doctor")
     for name in frameworks.installed():
         assert f"ok      {name} on cpu:0" in output
-    assert output.count("passed products, ordering") >= len(frameworks.installed())
+    assert output.count("passed operators, ordering") >= len(frameworks.installed())
 
 
 def test_doctor_fails_without_a_compiler(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tvmops
+from tests import references
 from tests.support import Front, assert_is_product, calls, log_a_race, run_script
 from tvmops import frameworks
 
@@ -163,3 +164,40 @@ def test_a_hybridized_block_at_a_second_shape_exports_for_plain_mxnet(tmp_path):
         print(block(mx.{"nd" if IS_VERSION_1 else "np"}.ones((2, 3))).asnumpy().tolist())
     """)
     assert output.strip() == "[[3.0, 3.0], [3.0, 3.0]]"
+
+
+def test_the_other_operators_in_a_hybridized_block():
+    def layers(module, x, gamma):
+        y = module.groupnorm(x, 2, gamma, layout="NHWC", activation="gelu")
+        y = module.layernorm(module.groupnorm(module.add(y, gamma), 2), axis=1)
+        return module.sum(module.mul(module.softmax(y, temperature=2), module.copy(x)), 1)
+
+    class Block(mx.gluon.HybridBlock):
+        if IS_VERSION_1:
+
+            def hybrid_forward(self, _, *arrays):
+                return layers(tvmops, *arrays)
+        else:
+
+            def forward(self, *arrays):
+                return layers(tvmops, *arrays)
+
+    arrays, block = Front("mxnet" if IS_VERSION_1 else "mxnet.np"), Block()
+    block.hybridize()
+    with arrays.scope():
+        for samples in (3, 5):
+            given = arrays.random(samples, 4, 6), arrays.random(6)
+            exact = layers(references, *map(arrays.values, given))
+            references.assert_close(arrays.values(block(*given)), exact, "float32")
+
+
+def test_adding_in_place_to_a_convolutions_output():
+    x, weight = front.random(2, 16, 8, 8), front.random(16, 16, 3, 3)
+
+    def convolve():
+        return mx.nd.Convolution(x, weight, kernel=(3, 3), pad=(1, 1), num_filter=16, no_bias=True)
+
+    y = convolve()
+    with tvmops.mode("tuned"):
+        tvmops.add(y, x, out=y)
+    references.assert_close(front.values(y), front.values(convolve() + x), "float32")

@@ -136,7 +136,7 @@ def test_wrong_arguments_are_named():
         tvmops.mode("quick")
     with pytest.raises(TypeError, match="expected a tvmops operator"):
         tvmops.explain(np.dot, A, A)
-    with pytest.raises(TypeError, match="no option axis"):
+    with pytest.raises(TypeError, match="dot: got an unexpected keyword argument 'axis'"):
         explain(axis=1)
     with pytest.raises(ValueError, match="budget must be a positive"):
         tvmops.tune(tvmops.dot, A, A, budget=0)

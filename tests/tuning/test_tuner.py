@@ -153,14 +153,14 @@ def test_a_log_that_cannot_be_written_ends_the_run_with_its_cause():
 def test_verification_notices_lost_precision(shortcut):
     dtype = "float32" if shortcut == "tf32 operands" else "float16"
     example = DOT.example(parse_workload(f"dot 32x1024 1024x32 {dtype}"))
-    a, b = (each.astype(np.float32) for each in example.inputs)
-    assert verify.check((a @ b).astype(dtype), example) > 0
+    a, b = (each.astype(np.float32) for each in example.inputs.values())
+    assert verify.check([(a @ b).astype(dtype)], example) > 0
     if shortcut == "tf32 operands":
         result = a.astype(np.float16).astype(np.float32) @ b.astype(np.float16).astype(np.float32)
     else:
         result = sum((a[:, k : k + 16] @ b[k : k + 16]).astype(dtype) for k in range(0, 1024, 16))
     with pytest.raises(TvmopsError, match="out of tolerance"):
-        verify.check(result, example)
+        verify.check([result], example)
 
 
 def test_the_cost_model_carries_what_it_learned_to_a_new_shape():

@@ -18,12 +18,14 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @common.workload_options
 @common.target_options
 @common.framework_option
+@click.option("--peers", is_flag=True, help="Time torch.compile too.")
 @click.option("--json", "json_path", type=_OUTPUT, help="Save the results as JSON.")
 @click.option("--csv", "csv_path", type=_OUTPUT, help="Save the rows as CSV.")
 def bench(
     selection: common.Selection,
     target: Target,
     framework: str | None,
+    peers: bool,
     json_path: Path | None,
     csv_path: Path | None,
 ) -> None:
@@ -34,7 +36,7 @@ def bench(
             raise InputError(f"cannot write {path}: {path.parent} is not a writable folder")
     device = target.find()
     with common.progress_bar() as progress:
-        results = run_bench(selection.on(device.kind), device, framework, progress)
+        results = run_bench(selection.on(device.kind), device, framework, peers, progress)
     common.show(*report.tables(results))
     failures = list(results.failures)
     for path, save in outputs:

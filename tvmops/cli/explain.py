@@ -26,6 +26,8 @@ def explain(words: tuple[str, ...], target: Target, framework: str | None) -> No
         for workload in workloads:
             common.show(f"{workload} on {device}")
             for worker in workers:
+                if not worker.run(arena.can_call, workload):
+                    continue
                 callers = {worker.name: worker.run(arena.caller, workload, device)}
                 if device.kind == "cuda" and worker.name == "torch":
                     callers["torch, in a CUDA graph"] = replace(callers["torch"], capturing=True)

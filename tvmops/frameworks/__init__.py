@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Iterable
+from typing import Any
 
 from tvmops.errors import InputError
 from tvmops.frameworks.framework import Array, Arrays, Call, Framework
@@ -26,18 +27,18 @@ def load(name: str) -> Framework:
 
 
 def describe_call(
-    operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array
+    operator: Operator, arrays: Arrays, values: tuple[Any, ...], out: Array
 ) -> tuple[Framework, Call]:
     """Check that the arrays belong together, and say what is asked of them."""
-    named = dict(zip(operator.operands, arrays, strict=True)) | (
-        {} if out is None else {"out": out}
-    )
+    options = dict(zip(operator.options, values, strict=True))
+    named = dict(zip(operator.given(options), arrays, strict=True))
+    named |= {} if out is None else {"out": out}
     owners = {name: _owner(name, array) for name, array in named.items()}
     flavours = [owners[name].flavour(array) for name, array in named.items()]
     _require_equal("kind of array", TypeError, named, flavours)
-    framework = by_type[type(arrays[0])] = owners[operator.operands[0]]
-    flags = tuple(flag for flag, value in zip(operator.flags, options, strict=True) if value)
-    known = operator.name, flags, type(arrays[0]), out is not None
+    framework = by_type[type(arrays[0])] = owners[operator.required[0]]
+    known = operator, options, type(arrays[0]), out is not None
+    operator.check(options)
 
     described = [found for array in named.values() if (found := framework.describe(array))]
     if not described:
@@ -47,12 +48,17 @@ def describe_call(
     _require_equal("device", InputError, named, devices)
     shapes = tuple(each.shape for each in described[: len(arrays)])
     _, dtype, kind, index = described[0]
-    workload = operator.workload(shapes, dtype, flags)
-    result = framework.result_shape(arrays[0], operator.result_shape(shapes, flags))
+    order = framework.order(arrays[0])
+    if order == "channels_last" and not operator.keeps_channels_last(shapes, options):
+        order = "other"
+    workload = operator.workload(
+        shapes, dtype, options | {"channels_last": order == "channels_last"}
+    )
+    result = framework.result_shape(arrays[0], operator.result_shape(shapes, options))
     if out is not None and described[-1].shape != result:
         given = spell_shape(described[-1].shape)
         raise InputError(f"out is {given}, but the result is {spell_shape(result)}")
-    return framework, Call(*known, workload, shapes, result, dtype, kind, index)
+    return framework, Call(*known, workload, shapes, result, dtype, kind, index, order)
 
 
 def _owner(name: str, value: object) -> Framework:

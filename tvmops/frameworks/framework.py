@@ -5,20 +5,25 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tvmops.device import Device
-from tvmops.workload import Shape, Workload
+from tvmops.ops.operator import Operator
+from tvmops.workload import Options, Shape, Workload
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tvmops.runtime.launch import Launch
+    from tvmops.runtime.training import Training
 
 Array = Any
 Arrays = tuple[Array, ...]
 #: Called as `run(*operands)` or `run(*operands, out=out)`, so a framework's function can be one.
 Runner = Callable[..., Array]
+#: From a kernel's inputs, and where to put its first output or None, to all of its outputs.
+Launcher = Callable[[Sequence[Array], Array], list[Array]]
+Order = Literal["contiguous", "channels_last", "other"]
 #: The threads, the precision setting, and whether a CUDA graph is being captured.
 Conditions = tuple[int, str, bool]
 
@@ -32,10 +37,10 @@ class Description(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """A valid call's signature. Of a call on symbols, only the operator and flags are known."""
+    """A valid call's signature. Of a call on symbols, only the operator and options are known."""
 
-    operator: str
-    flags: tuple[str, ...]
+    operator: Operator
+    options: Options
     array_type: type
     has_out: bool
     workload: Workload | None = None
@@ -44,14 +49,20 @@ class Call:
     dtype: str = ""
     kind: str = ""
     index: int = 0
+    order: Order = "contiguous"  # of the first array's elements in memory
 
     @property
     def name(self) -> str:
-        return str(self.workload or f"{self.operator} symbolic")
+        return str(self.workload or f"{self.operator.name} symbolic")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the call's arrays."""
+        return self.operator.given(self.options)
 
 
 class Framework(ABC):
-    """`signature` and the first four methods are on the path of every call: keep them cheap."""
+    """`signature`, `strides` and the first five methods run at every call: keep them cheap."""
 
     name: str
     version: str
@@ -60,20 +71,26 @@ class Framework(ABC):
     #: Equal for arrays of one kind, shape, dtype and device. Of a stranger it may raise
     #: AttributeError.
     signature: Callable[[Array], Hashable]
+    #: Equal for arrays of one shape and `order`. It may raise RuntimeError for a sparse one.
+    strides: Callable[[Array], Hashable]
+    has_autograd = True
 
     @abstractmethod
     def conditions(self, call: Call) -> Conditions: ...
 
     @abstractmethod
-    def can_write(self, out: Array, arrays: Arrays) -> bool:
-        """Whether `out` is contiguous and apart from the operands."""
+    def can_write(self, call: Call, out: Array, arrays: Arrays) -> bool:
+        """Whether `out` is laid out as a new result would be, and is apart from these arrays."""
+
+    @abstractmethod
+    def needs_gradient(self, arrays: Arrays) -> bool: ...
 
     @abstractmethod
     def obstacle(self, call: Call, arrays: Arrays, out: Array) -> str:
         """Why only the framework can serve this call; empty if a kernel can."""
 
     @abstractmethod
-    def are_plain(self, arrays: Arrays, alignment: int) -> bool:
+    def are_plain(self, call: Call, arrays: Arrays, alignment: int) -> bool:
         """Whether a kernel can use these arrays' memory as it is."""
 
     @abstractmethod
@@ -88,11 +105,22 @@ class Framework(ABC):
     def native(self, call: Call) -> Runner: ...
 
     @abstractmethod
-    def tuned(self, call: Call, launch: Launch) -> Runner: ...
+    def launcher(self, call: Call, launch: Launch) -> Launcher: ...
+
+    def differentiable(self, call: Call, training: Training) -> Runner:
+        """Runs the forward kernel, and has the framework's autograd run the backward one."""
+        raise NotImplementedError
 
     @abstractmethod
-    def compact(self, array: Array) -> Array:
-        """A contiguous, aligned copy."""
+    def compact(self, call: Call, array: Array) -> Array:
+        """A copy that `are_plain`."""
+
+    def laid_out_like(self, model: Array, array: Array) -> Array:
+        """The array with the strides that the framework's element-wise operators would choose."""
+        return array
+
+    def order(self, array: Array) -> Order:
+        return "contiguous"
 
     @abstractmethod
     def assign(self, out: Array, result: Array) -> Array: ...
@@ -118,6 +146,21 @@ class Framework(ABC):
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]: ...
+
+    def channels_last(self, array: Array) -> Array | None:
+        """An NHWC array as NCHW in the same memory, if the framework has such a format."""
+        return None
+
+    def training_step(self, function: Runner) -> Callable[..., list[Array]]:
+        """`step(dy, *arrays)` calls the function, and returns the gradient of each array."""
+        raise NotImplementedError
+
+    def require_gradient(self, array: Array) -> None:
+        raise NotImplementedError
+
+    def compiled(self, function: Runner) -> Runner | None:
+        """The function through the framework's own compiler, if it has one."""
+        return None
 
     def waiter(self, device: Device) -> Callable[[], object] | None:
         """A function that waits for all queued work; None if calls finish before they return."""

@@ -21,4 +21,4 @@ def dot_of_matrices(call: Call, multiply: Runner) -> Runner:
             return out
         return multiply(a, b) if are_matrices else multiply(a, b).reshape(call.result_shape)
 
-    return multiply if are_matrices and not call.flags else multiply_views
+    return multiply if are_matrices and not call.workload.options else multiply_views

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,24 +18,27 @@ from tvmops.frameworks.framework import (
     Conditions,
     Description,
     Framework,
+    Launcher,
     Runner,
 )
 from tvmops.workload import Shape
 
 if TYPE_CHECKING:
     from tvmops.runtime.launch import Launch
+    from tvmops.runtime.training import Training
 
 # MXNet's releases import `np.bool`, which NumPy lacks from 1.24 until 2.0.
 vars(np).setdefault("bool", bool)
 
 import mxnet as mx  # noqa: E402
 
+from tvmops.frameworks import mxnet_autograd, mxnet_operators  # noqa: E402
+from tvmops.frameworks.mxnet_operators import NUMPY_LIKE, cast  # noqa: E402
+
 _ENGINE = mxnet_engine.Engine(mx.base._LIB)
 _INSPECTOR = mxnet_engine.Inspector(_ENGINE)
-_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 _NDArray = mx.nd.NDArray
 _DENSE_TYPES = (_NDArray, mx.np.ndarray)
-_NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
 _PRECISION_VARIABLES = (
     "MXNET_CUDA_ALLOW_TENSOR_CORE",
     "MXNET_CUDA_TENSOR_OP_MATH_ALLOW_CONVERSION",
@@ -50,30 +52,12 @@ def _signature(array: Array) -> tuple[object, ...]:
     return type(array), isinstance(array, _NDArray) and _INSPECTOR.inspect(array.handle)
 
 
-def _dot(call: Call) -> Runner:
-    are_vectors = [len(shape) for shape in call.shapes] == [1, 1]  # nd.dot will not transpose these
-    flags = {} if are_vectors else dict.fromkeys(call.flags, True)
-    axes = [0 if "transpose_a" in flags else -1], [-1 if "transpose_b" in flags else 0]
-
-    def tensordot(a: Array, b: Array, out: Array = None) -> Array:
-        result = (mx.np if call.workload else mx.sym.np).tensordot(a, b, axes)
-        return result if out is None else result.copyto(out)
-
-    if not issubclass(call.array_type, _NUMPY_LIKE):
-        return functools.partial((mx.nd if call.workload else mx.sym).dot, **flags)
-    # np.dot sums over b's second last axis, which is the first only up to two axes.
-    return mx.np.dot if call.workload and not flags and len(call.shapes[1]) <= 2 else tensordot
-
-
-_NATIVE = {"dot": _dot}
-
-
 class MXNet(Framework):
     name = "mxnet"
     version = mx.__version__
 
     def __init__(self) -> None:
-        self.signature = _signature
+        self.signature, self.strides = _signature, type  # it has no strides
         self._gpu_precision = " ".join(
             f"{name}={os.environ[name]}" for name in _PRECISION_VARIABLES if name in os.environ
         )
@@ -83,15 +67,16 @@ class MXNet(Framework):
             return 0, self._gpu_precision, False
         return _ENGINE.threads(), "", False
 
-    def can_write(self, out: Array, arrays: Arrays) -> bool:
+    def can_write(self, call: Call, out: Array, arrays: Arrays) -> bool:
         if not out.writable:
             raise ValueError("out is read-only")
         storage = mxnet_engine.storage_of(out.handle)
         return all(mxnet_engine.storage_of(array.handle) != storage for array in arrays)
 
+    def needs_gradient(self, arrays: Arrays) -> bool:
+        return bool(mx.autograd.is_recording())
+
     def obstacle(self, call: Call, arrays: Arrays, out: Array) -> str:
-        if mx.autograd.is_recording():
-            return "the call needs a gradient"
         if _is_tracing():
             return "the call is being traced"
         for array in arrays if out is None else (*arrays, out):
@@ -99,11 +84,11 @@ class MXNet(Framework):
                 return "an array is sparse"
         return ""
 
-    def are_plain(self, arrays: Arrays, alignment: int) -> bool:
+    def are_plain(self, call: Call, arrays: Arrays, alignment: int) -> bool:
         return True  # MXNet has no strides, and the bridge sees to alignment
 
     def flavour(self, value: object) -> str:
-        front = "mx.np" if isinstance(value, _NUMPY_LIKE) else "mx.nd"
+        front = "mx.np" if isinstance(value, NUMPY_LIKE) else "mx.nd"
         if isinstance(value, _NDArray):
             return f"{front} array"
         return f"{front} symbol" if isinstance(value, mx.sym.Symbol) else ""
@@ -116,39 +101,44 @@ class MXNet(Framework):
         return Description(tuple(shape), mxnet_engine.DTYPES[dtype], kind_name, index)
 
     def has_operator(self, call: Call) -> bool:
-        return call.dtype != "bfloat16" and (call.dtype, call.kind) != ("float16", "cpu")
+        if (call.dtype, call.kind) == ("float16", "cpu"):
+            return call.operator.is_elementwise  # the others fail, or sum in half precision
+        return call.dtype != "bfloat16"
 
     def result_shape(self, array: Array, shape: Shape) -> Shape:
-        return shape if shape or isinstance(array, _NUMPY_LIKE) else (1,)
+        return shape if shape or isinstance(array, NUMPY_LIKE) else (1,)
 
     def native(self, call: Call) -> Runner:
-        run = _NATIVE[call.operator](call)
+        run = mxnet_operators.native(call)
 
         def through_float32(*arrays: Array, out: Array = None) -> Array:
-            wide = run(*(_cast(array, "float32") for array in arrays))
-            result = _cast(wide, call.dtype)
+            wide = run(*(cast(array, "float32") for array in arrays))
+            result = cast(wide, call.dtype)
             return result if out is None else self.assign(out, result)
 
         return run if self.has_operator(call) else through_float32
 
-    def tuned(self, call: Call, launch: Launch) -> Runner:
+    def launcher(self, call: Call, launch: Launch) -> Launcher:
         push, where = _ENGINE.pusher(launch), (call.kind, call.index)
         new_result = _ENGINE.allocator(call.result_shape, call.dtype, *where)
-        new_workspace = _ENGINE.allocator(launch.workspace or (), "float32", *where)
+        new_extras = [_ENGINE.allocator(each.shape, each.dtype, *where) for each in launch.extras]
 
-        def run(*arrays: Array, out: Array = None) -> Array:
-            if out is None:
-                out = call.array_type(new_result())
-            operands = [*arrays, out]
-            if launch.workspace is not None:
-                operands.append(_NDArray(new_workspace()))
+        def run(arrays: Sequence[Array], out: Array) -> list[Array]:
+            outputs = [call.array_type(new_result()) if out is None else out]
+            outputs += [_NDArray(new()) for new in new_extras]
             if launch.has_work:
-                push([operand.handle.value for operand in operands])
-            return out
+                push([operand.handle.value for operand in (*arrays, *outputs)])
+            else:
+                for output in outputs:
+                    mxnet_operators.fill_with_zeros(output)
+            return outputs
 
         return run
 
-    def compact(self, array: Array) -> Array:
+    def differentiable(self, call: Call, training: Training) -> Runner:
+        return mxnet_autograd.differentiable(call, training)
+
+    def compact(self, call: Call, array: Array) -> Array:
         return array.copy()
 
     def assign(self, out: Array, result: Array) -> Array:
@@ -161,22 +151,28 @@ class MXNet(Framework):
     def from_numpy(self, array: NDArray[Any], device: Device) -> Array:
         context = mx.gpu(device.index) if device.kind == "cuda" else mx.cpu()
         if array.dtype.name == "bfloat16":
-            return _cast(mx.nd.array(array.astype("float32"), context), "bfloat16")
+            return cast(mx.nd.array(array.astype("float32"), context), "bfloat16")
         return mx.nd.array(array, context, array.dtype)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        result: NDArray[Any] = _cast(array, "float32").asnumpy()
+        result: NDArray[Any] = cast(array, "float32").asnumpy()
         return result
+
+    def training_step(self, function: Runner) -> Callable[..., list[Array]]:
+        def step(dy: Array, *arrays: Array) -> list[Array]:
+            with mx.autograd.record():
+                result = function(*arrays)
+            result.backward(dy)
+            return [array.grad for array in arrays]
+
+        return step
+
+    def require_gradient(self, array: Array) -> None:
+        array.attach_grad()
 
     def waiter(self, device: Device) -> Callable[[], object] | None:
         wait: Callable[[], object] = mx.nd.waitall
         return wait
-
-
-def _cast(array: Array, dtype: str) -> Array:
-    if isinstance(array, mx.np.ndarray) and dtype == "bfloat16":  # which mx.np does not know
-        return _cast(array.as_nd_ndarray(), dtype).as_np_ndarray()
-    return array.astype(_BFLOAT16 if dtype == "bfloat16" else dtype)
 
 
 ADAPTER = MXNet()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import threadpoolctl
 from numpy.typing import NDArray
 
 from tvmops.device import Device
+from tvmops.frameworks import numpy_operators
 from tvmops.frameworks.framework import (
     Array,
     Arrays,
@@ -19,14 +20,13 @@ from tvmops.frameworks.framework import (
     Conditions,
     Description,
     Framework,
+    Launcher,
+    Order,
     Runner,
 )
-from tvmops.frameworks.matrices import dot_of_matrices
 
 if TYPE_CHECKING:
     from tvmops.runtime.launch import Launch
-
-_NATIVE = {"dot": lambda call: dot_of_matrices(call, np.dot)}
 
 
 class NumPy(Framework):
@@ -34,15 +34,20 @@ class NumPy(Framework):
     version = np.__version__
     uses_openmp = False
     signature = attrgetter("__class__", "shape", "dtype")
+    strides = attrgetter("strides")
+    has_autograd = False
 
     def conditions(self, call: Call) -> Conditions:
         return _blas_threads()(), "", False
 
-    def can_write(self, out: Array, arrays: Arrays) -> bool:
+    def can_write(self, call: Call, out: Array, arrays: Arrays) -> bool:
         # A read-only `out` gets NumPy's own error from `assign`.
         if not (out.flags.carray and out.dtype.isnative):
             return False
         return not any(np.may_share_memory(out, array) for array in arrays)
+
+    def needs_gradient(self, arrays: Arrays) -> bool:
+        return False
 
     def obstacle(self, call: Call, arrays: Arrays, out: Array) -> str:
         for array in arrays:
@@ -50,7 +55,7 @@ class NumPy(Framework):
                 return f"{type(array).__name__} gives operators its own meaning"
         return ""
 
-    def are_plain(self, arrays: Arrays, alignment: int) -> bool:
+    def are_plain(self, call: Call, arrays: Arrays, alignment: int) -> bool:
         for array in arrays:
             flags = array.flags
             if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
@@ -63,22 +68,34 @@ class NumPy(Framework):
     def describe(self, array: Array) -> Description:
         return Description(array.shape, array.dtype.name, "cpu", 0)
 
+    def order(self, array: Array) -> Order:
+        return "contiguous" if array.flags.c_contiguous else "other"
+
+    def has_operator(self, call: Call) -> bool:
+        return call.operator.name in numpy_operators.OWN
+
     def native(self, call: Call) -> Runner:
-        return _unboxing_scalars(call, _NATIVE[call.operator](call))
+        run = numpy_operators.native(call)
+        return (lambda *arrays: run(*arrays)[()]) if _is_scalar(call) else run
 
-    def tuned(self, call: Call, launch: Launch) -> Runner:
-        def run(*arrays: Array, out: Array = None) -> Array:
-            if out is None:
-                out = np.empty(call.result_shape, arrays[0].dtype)
-            operands = [*arrays, out]
-            if launch.workspace is not None:
-                operands.append(np.empty(launch.workspace, np.float32))
-            launch([operand.ctypes.data for operand in operands])
-            return out
+    def launcher(self, call: Call, launch: Launch) -> Launcher:
+        is_scalar = _is_scalar(call)
 
-        return _unboxing_scalars(call, run)
+        def run(arrays: Sequence[Array], out: Array) -> list[Array]:
+            outputs = [np.empty(call.result_shape, arrays[0].dtype) if out is None else out]
+            outputs += [np.empty(each.shape, each.dtype) for each in launch.extras]
+            if launch.has_work:
+                launch([operand.ctypes.data for operand in (*arrays, *outputs)])
+            else:
+                outputs[0][...] = 0
+            return [outputs[0][()]] if is_scalar else outputs
 
-    def compact(self, array: Array) -> Array:
+        return run
+
+    def laid_out_like(self, model: Array, array: Array) -> Array:
+        return self.assign(np.empty_like(model), array)
+
+    def compact(self, call: Call, array: Array) -> Array:
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
     def assign(self, out: Array, result: Array) -> Array:
@@ -95,10 +112,8 @@ class NumPy(Framework):
         return np.asarray(array)
 
 
-def _unboxing_scalars(call: Call, run: Runner) -> Runner:
-    if call.result_shape or call.has_out:
-        return run
-    return lambda *arrays: run(*arrays)[()]
+def _is_scalar(call: Call) -> bool:
+    return not (call.result_shape or call.has_out)
 
 
 @functools.cache

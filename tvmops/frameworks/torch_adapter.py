@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from tvmops.device import Device
+from tvmops.frameworks import torch_autograd, torch_operators
 from tvmops.frameworks.framework import (
     Array,
     Arrays,
@@ -18,63 +19,66 @@ from tvmops.frameworks.framework import (
     Conditions,
     Description,
     Framework,
+    Launcher,
+    Order,
     Runner,
 )
-from tvmops.frameworks.matrices import dot_of_matrices
 
 if TYPE_CHECKING:
     from tvmops.runtime.launch import Launch
+    from tvmops.runtime.training import Training
 
 # The public forms of these cost microseconds each. PyTorch's own compiled code calls the same.
 _C: Any = torch._C
-_NATIVE = {"dot": lambda call: dot_of_matrices(call, torch.mm)}
+_MATRIX_PRODUCTS = {"dot"}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _FP16_SUMS = "fp16 accumulation"
+_is_contiguous = torch.Tensor.is_contiguous
 
 
 class Torch(Framework):
     name = "torch"
     version = str(torch.__version__)
     signature = attrgetter("shape", "dtype", "device")
+    strides = staticmethod(torch.Tensor.stride)
 
     def conditions(self, call: Call) -> Conditions:
-        on_gpu, precision = call.kind == "cuda", ""
-        if call.dtype == "float32":
-            precision = _C._get_fp32_precision_getter("cuda" if on_gpu else "mkldnn", "matmul")
-            if precision in ("none", "ieee"):
-                precision = ""
-        elif on_gpu and call.dtype == "float16" and _C._get_cublas_allow_fp16_accumulation():
-            precision = _FP16_SUMS
-        if on_gpu:
+        precision = _matmul_precision(call) if call.operator.name in _MATRIX_PRODUCTS else ""
+        if call.kind == "cuda":
             return 0, precision, _C._cuda_isCurrentStreamCapturing()
         return torch.get_num_threads(), precision, False
 
-    def can_write(self, out: Array, arrays: Arrays) -> bool:
-        if not all(map(_is_dense, (out, *arrays))) or not out.is_contiguous():
+    def can_write(self, call: Call, out: Array, arrays: Arrays) -> bool:
+        if not (all(map(_is_dense, (out, *arrays))) and self.are_plain(call, (out,), 1)):
             return False
         start = out.data_ptr()
         return not any(
             array.data_ptr() < start + out.nbytes and start < _end_of(array) for array in arrays
         )
 
+    def needs_gradient(self, arrays: Arrays) -> bool:
+        return _C._any_requires_grad(*arrays) and torch.is_grad_enabled()
+
     def obstacle(self, call: Call, arrays: Arrays, out: Array) -> str:
         for array in arrays if out is None else (*arrays, out):
-            if array.requires_grad and torch.is_grad_enabled():
-                return "the call needs a gradient"
             if not _is_dense(array):
                 return "a tensor is sparse, or of a subclass with its own operators"
         if forward_ad._current_level >= 0 or _C._are_functorch_transforms_active():
             return "the call is under a function transform or needs a forward gradient"
         if _C._len_torch_dispatch_stack() or _C._is_tracing():
             return "the call is being traced"
-        autocasts = torch.is_autocast_enabled(call.kind)
-        if autocasts and torch.get_autocast_dtype(call.kind) != arrays[0].dtype:
-            return "autocast changes the operands' dtype"
+        if torch.is_autocast_enabled(call.kind) and not call.operator.is_elementwise:
+            # Matrix products go to half precision, and reductions may go to float32.
+            is_product = call.operator.name in _MATRIX_PRODUCTS
+            goal = torch.get_autocast_dtype(call.kind) if is_product else torch.float32
+            if goal != arrays[0].dtype:
+                return "autocast changes the operands' dtype"
         return ""
 
-    def are_plain(self, arrays: Arrays, alignment: int) -> bool:
+    def are_plain(self, call: Call, arrays: Arrays, alignment: int) -> bool:
+        is_contiguous = _is_channels_last if call.order == "channels_last" else _is_contiguous
         for array in arrays:
-            if not array.is_contiguous() or array.data_ptr() % alignment or array.is_neg():
+            if not is_contiguous(array) or array.data_ptr() % alignment or array.is_neg():
                 return False
         return True
 
@@ -85,31 +89,45 @@ class Torch(Framework):
         dtype, device = str(array.dtype).removeprefix("torch."), array.device
         return Description(tuple(map(int, array.shape)), dtype, device.type, device.index or 0)
 
+    def order(self, array: Array) -> Order:
+        if array.layout is not torch.strided or array.is_contiguous():
+            return "contiguous"
+        return "channels_last" if _is_channels_last(array) else "other"
+
     def native(self, call: Call) -> Runner:
-        return _NATIVE[call.operator](call)
+        return torch_operators.native(call)
 
-    def tuned(self, call: Call, launch: Launch) -> Runner:
+    def launcher(self, call: Call, launch: Launch) -> Launcher:
         shape, index, on_gpu = call.result_shape, call.index, call.kind == "cuda"
+        extras = [(each.shape, getattr(torch, each.dtype)) for each in launch.extras]
+        is_like_first = shape == call.shapes[0] and call.order != "other"
 
-        def run(*arrays: Array, out: Array = None) -> Array:
+        def run(arrays: Sequence[Array], out: Array) -> list[Array]:
             if on_gpu and _C._cuda_getDevice() != index:
                 with torch.cuda.device(index):  # TVM would leave the kernel's device current
-                    return run(*arrays, out=out)
+                    return run(arrays, out)
             if out is None:
-                out = arrays[0].new_empty(shape)
+                out = torch.empty_like(arrays[0]) if is_like_first else arrays[0].new_empty(shape)
             else:
                 torch.autograd.graph.increment_version(out)  # or autograd would miss the write
-            operands = [*arrays, out]
-            if launch.workspace is not None:
-                operands.append(out.new_empty(launch.workspace, dtype=torch.float32))
+            outputs = [out, *(out.new_empty(size, dtype=dtype) for size, dtype in extras)]
+            if not launch.has_work:
+                return [output.zero_() for output in outputs]
             stream = _C._cuda_getCurrentRawStream(index) if on_gpu else 0
-            launch([operand.data_ptr() for operand in operands], stream)
-            return out
+            launch([operand.data_ptr() for operand in (*arrays, *outputs)], stream)
+            return outputs
 
         return run
 
-    def compact(self, array: Array) -> Array:
-        return array.clone(memory_format=torch.contiguous_format)
+    def differentiable(self, call: Call, training: Training) -> Runner:
+        return torch_autograd.differentiable(call, training)
+
+    def compact(self, call: Call, array: Array) -> Array:
+        formats = torch_operators.CHANNELS_LAST if call.order == "channels_last" else {}
+        return array.clone(memory_format=formats.get(array.ndim, torch.contiguous_format))
+
+    def laid_out_like(self, model: Array, array: Array) -> Array:
+        return torch.empty_like(model).copy_(array)
 
     def assign(self, out: Array, result: Array) -> Array:
         return out.copy_(result)
@@ -130,6 +148,19 @@ class Torch(Framework):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         result: NDArray[Any] = array.detach().float().cpu().numpy()
         return result
+
+    def channels_last(self, array: Array) -> Array | None:
+        return array.movedim(-1, 1) if array.ndim in torch_operators.CHANNELS_LAST else None
+
+    def training_step(self, function: Runner) -> Callable[..., list[Array]]:
+        return lambda dy, *arrays: list(torch.autograd.grad(function(*arrays), arrays, dy))
+
+    def require_gradient(self, array: Array) -> None:
+        array.requires_grad_()
+
+    def compiled(self, function: Runner) -> Runner:
+        torch.compiler.reset()  # it stops compiling a function after a few shapes
+        return torch.compile(function, dynamic=False)
 
     def waiter(self, device: Device) -> Callable[[], object] | None:
         if device.kind == "cpu":
@@ -163,8 +194,23 @@ class Torch(Framework):
             backend.matmul.fp32_precision = precision or "ieee"
 
 
+def _matmul_precision(call: Call) -> str:
+    on_gpu = call.kind == "cuda"
+    if call.dtype == "float32":
+        precision: str = _C._get_fp32_precision_getter("cuda" if on_gpu else "mkldnn", "matmul")
+        return "" if precision in ("none", "ieee") else precision
+    sums_in_half = on_gpu and call.dtype == "float16" and _C._get_cublas_allow_fp16_accumulation()
+    return _FP16_SUMS if sums_in_half else ""
+
+
 def _is_dense(array: Array) -> bool:
     return type(array) in _PLAIN_TYPES and array.layout is torch.strided
+
+
+def _is_channels_last(array: Array) -> bool:
+    """Of vectors, such as gamma, whether they are contiguous."""
+    form = torch_operators.CHANNELS_LAST.get(array.ndim, torch.contiguous_format)
+    return bool(array.is_contiguous(memory_format=form))
 
 
 def _end_of(array: Array) -> int:

@@ -1,6 +1,14 @@
 """The operators, by name."""
 
 from tvmops.ops.dot import DOT
+from tvmops.ops.elementwise import ADD, COPY, MUL
+from tvmops.ops.groupnorm import GROUPNORM
+from tvmops.ops.layernorm import LAYERNORM
 from tvmops.ops.operator import Operator
+from tvmops.ops.softmax import SOFTMAX
+from tvmops.ops.sum import SUM
 
-OPERATORS: dict[str, Operator] = {operator.name: operator for operator in [DOT]}
+OPERATORS: dict[str, Operator] = {
+    operator.name: operator
+    for operator in [DOT, SOFTMAX, LAYERNORM, GROUPNORM, ADD, MUL, COPY, SUM]
+}

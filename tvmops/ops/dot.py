@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tvmops.errors import InputError
-from tvmops.ops.operator import Example, Operator
-from tvmops.workload import EPSILON, Shape, Workload, spell_shape
+from tvmops.ops.operator import Definition, Example, Expected, Operand, Operator
+from tvmops.ops.options import read_switch, switches
+from tvmops.workload import EPSILON, Options, Shape, Workload, spell_shape
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -27,12 +28,12 @@ class Gemm:
 
     @staticmethod
     def of(workload: Workload) -> Gemm:
-        (m,), k, _, (n,) = _split_axes(workload.shapes, workload.flags)
+        (m,), k, _, (n,) = _split_axes(workload.shapes, dict(workload.options))
         return Gemm(m, n, k)
 
 
 @dataclass(frozen=True)
-class GemmLayout:
+class GemmLayout(Definition):
     """What a matrix product's binary fixes. The sizes stay symbolic."""
 
     dtype: str
@@ -43,7 +44,7 @@ class GemmLayout:
 
     @staticmethod
     def of(workload: Workload, index: str = "int64", vector: int = 1) -> GemmLayout:
-        transposes = (flag in workload.flags for flag in Dot.flags)
+        transposes = (workload.get(flag, False) for flag in Dot.options)
         return GemmLayout(workload.dtype, next(transposes), next(transposes), index, vector)
 
     def a(self, m: Any, k: Any) -> tuple[Any, Any]:
@@ -54,45 +55,50 @@ class GemmLayout:
         """B's sizes or indices in the order in which it is stored."""
         return (n, k) if self.transpose_b else (k, n)
 
+    def prim_func(self) -> Any:
+        from tvm import te
 
-def compute(layout: GemmLayout) -> Any:
-    """The compute definition, as an unscheduled PrimFunc."""
-    from tvm import te
+        m, n, k = (te.var(name, self.index) for name in "mnk")
+        a = te.placeholder(self.a(m, k), self.dtype, "a")
+        b = te.placeholder(self.b(k, n), self.dtype, "b")
+        r = te.reduce_axis((0, k), "r")
 
-    m, n, k = (te.var(name, layout.index) for name in "mnk")
-    a = te.placeholder(layout.a(m, k), layout.dtype, "a")
-    b = te.placeholder(layout.b(k, n), layout.dtype, "b")
-    r = te.reduce_axis((0, k), "r")
+        def product(i: Any, j: Any) -> Any:
+            return te.sum(a[self.a(i, r)].astype("float32") * b[self.b(r, j)].astype("float32"), r)
 
-    def product(i: Any, j: Any) -> Any:
-        return te.sum(a[layout.a(i, r)].astype("float32") * b[layout.b(r, j)].astype("float32"), r)
-
-    total = te.compute((m, n), product, "total")
-    c = te.compute((m, n), lambda i, j: total[i, j].astype(layout.dtype), "c")
-    return te.create_prim_func([a, b, c])
+        total = te.compute((m, n), product, "total")
+        c = te.compute((m, n), lambda i, j: total[i, j].astype(self.dtype), "c")
+        return te.create_prim_func([a, b, c])
 
 
 class Dot(Operator):
     name = "dot"
-    operands = ("a", "b")
-    flags = ("transpose_a", "transpose_b")
+    required = ("a", "b")
+    options = ("transpose_a", "transpose_b")
+    readers = dict.fromkeys(options, read_switch)
+    follows_strides = is_memory_bound = False
 
-    def workload(self, shapes: tuple[Shape, ...], dtype: str, flags: tuple[str, ...]) -> Workload:
+    def workload(self, shapes: tuple[Shape, ...], dtype: str, options: Options) -> Workload:
         operands = f"a is {spell_shape(shapes[0])} and b is {spell_shape(shapes[1])}"
         if not all(shapes):
             raise InputError(f"dot needs an axis in each operand, but {operands}")
-        rows, k, b_k, columns = _split_axes(shapes, flags)
+        rows, k, b_k, columns = _split_axes(shapes, options)
+        flags = switches(options, *self.options)
         if k != b_k:
-            options = f" with {' and '.join(flags)}" if flags else ""
-            raise InputError(f"dot cannot sum {k} against {b_k} elements: {operands}{options}")
+            chosen = f" with {' and '.join(dict(flags))}" if flags else ""
+            raise InputError(f"dot cannot sum {k} against {b_k} elements: {operands}{chosen}")
         # A contiguous operand of any rank is a matrix in memory, so all ranks share records.
         layout = GemmLayout.of(Workload(self.name, shapes, dtype, flags))
         matrices = layout.a(math.prod(rows), k), layout.b(k, math.prod(columns))
         return Workload(self.name, matrices, dtype, flags)
 
-    def result_shape(self, shapes: tuple[Shape, ...], flags: tuple[str, ...]) -> Shape:
-        rows, _, _, columns = _split_axes(shapes, flags)
+    def result_shape(self, shapes: tuple[Shape, ...], options: Options) -> Shape:
+        rows, _, _, columns = _split_axes(shapes, options)
         return rows + columns
+
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        gemm = Gemm.of(workload)
+        return (Operand("y", (gemm.m, gemm.n), workload.dtype),)
 
     def flops(self, workload: Workload) -> int:
         gemm = Gemm.of(workload)
@@ -123,14 +129,18 @@ class Dot(Operator):
 
         a = expand(a_pool, rows, layout.transpose_a)
         b = expand(b_pool, columns, not layout.transpose_b)
-        return Example((a, b), reference.take(columns, 1)[rows], tolerance.take(columns, 1)[rows])
+        expected = Expected(reference.take(columns, 1)[rows], tolerance.take(columns, 1)[rows])
+        return Example({"a": a, "b": b}, {"y": expected})
+
+    def definition(self, workload: Workload, index: str) -> GemmLayout:
+        return GemmLayout.of(workload, index)
 
 
-def _split_axes(shapes: tuple[Shape, ...], flags: tuple[str, ...]) -> tuple[Shape, int, int, Shape]:
+def _split_axes(shapes: tuple[Shape, ...], options: Options) -> tuple[Shape, int, int, Shape]:
     """a's kept axes, a's summed axis, b's summed axis and b's kept axes."""
     a, b = shapes
-    rows, a_k = (a[1:], a[0]) if "transpose_a" in flags else (a[:-1], a[-1])
-    columns, b_k = (b[:-1], b[-1]) if "transpose_b" in flags else (b[1:], b[0])
+    rows, a_k = (a[1:], a[0]) if options.get("transpose_a") else (a[:-1], a[-1])
+    columns, b_k = (b[:-1], b[-1]) if options.get("transpose_b") else (b[1:], b[0])
     return rows, a_k, b_k, columns
 
 

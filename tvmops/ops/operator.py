@@ -4,35 +4,80 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tvmops.workload import ITEM_BYTES, Shape, Workload
+from tvmops.workload import ITEM_BYTES, Options, Shape, Workload
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-@dataclass(frozen=True)
-class Example:
-    """Random inputs, their float64 result, and how far from it each element may be."""
+class Operand(NamedTuple):
+    """An array as a kernel sees it."""
 
-    inputs: tuple[NDArray[Any], ...]
+    name: str
+    shape: Shape
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * (8 if self.dtype == "float64" else ITEM_BYTES[self.dtype])
+
+
+class Expected(NamedTuple):
+    """A float64 result, and how far from it each element may be."""
+
     reference: NDArray[Any]
     tolerance: NDArray[Any]
 
 
+@dataclass(frozen=True)
+class Example:
+    """Random inputs and their results, by the operands' names, under the default scalars."""
+
+    inputs: dict[str, NDArray[Any]]
+    outputs: dict[str, Expected]
+
+
 class Operator(ABC):
     name: str
-    operands: tuple[str, ...]
-    flags: tuple[str, ...]
+    #: The function's arrays. A workload names the shapes of the required ones.
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    #: The function's other arguments. An optional array stands here for whether it is given.
+    options: tuple[str, ...] = ()
+    #: The options that a workload's text may name, each with the function that reads its value.
+    readers: Mapping[str, Callable[[str], Any]] = {}
+    #: Whether each element of the result depends on the same element of the operands alone. The
+    #: result then has the operands' strides, and may replace one of them.
+    is_elementwise = False
+    #: Whether the first operand's strides can change those of the result.
+    follows_strides = True
+    is_memory_bound = True
+    #: Whether `workload.backward()` has kernels. They take `dy`, and return a gradient `d<name>`
+    #: for each array of the call.
+    has_backward = False
 
     @abstractmethod
-    def workload(self, shapes: tuple[Shape, ...], dtype: str, flags: tuple[str, ...]) -> Workload:
+    def workload(self, shapes: tuple[Shape, ...], dtype: str, options: Options) -> Workload:
         """The workload that serves these operands. Raises InputError if they do not fit."""
 
     @abstractmethod
-    def result_shape(self, shapes: tuple[Shape, ...], flags: tuple[str, ...]) -> Shape: ...
+    def result_shape(self, shapes: tuple[Shape, ...], options: Options) -> Shape: ...
+
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        named = zip(self.required, workload.shapes, strict=True)
+        return tuple(Operand(name, shape, workload.dtype) for name, shape in named)
+
+    @abstractmethod
+    def outputs(self, workload: Workload) -> tuple[Operand, ...]:
+        """The first is the call's result. Others hold what a backward kernel reads or returns."""
 
     @abstractmethod
     def flops(self, workload: Workload) -> int: ...
@@ -40,10 +85,41 @@ class Operator(ABC):
     @abstractmethod
     def example(self, workload: Workload) -> Example: ...
 
-    def kernel_shapes(self, workload: Workload) -> tuple[Shape, ...]:
-        """The shapes of a kernel's inputs and its output."""
-        return (*workload.shapes, self.result_shape(workload.shapes, workload.flags))
+    @abstractmethod
+    def definition(self, workload: Workload, index: str) -> Definition | None:
+        """For kernels whose offsets have this integer type; None if no kernel can compute it."""
+
+    def intermediates(self, workload: Workload) -> tuple[Operand, ...]:
+        """The arrays that the definition's stages pass to each other."""
+        return ()
+
+    def scalars(self, options: Options) -> tuple[float, ...]:
+        """What a kernel takes at run time, after its arrays."""
+        return ()
+
+    def check(self, options: Options) -> None:
+        """Raise for an option that no operands could make right."""
+        self.scalars(options)
+
+    def keeps_channels_last(self, shapes: tuple[Shape, ...], options: Options) -> bool:
+        """Whether a first operand in that format gives a result in it."""
+        return False
+
+    def given(self, options: Options) -> tuple[str, ...]:
+        """The names of a call's arrays."""
+        return (*self.required, *(name for name in self.optional if options.get(name, True)))
+
+    def operands(self, workload: Workload) -> tuple[Operand, ...]:
+        return *self.inputs(workload), *self.outputs(workload)
 
     def bytes_moved(self, workload: Workload) -> int:
-        """Each input read once and the output written once."""
-        return sum(map(math.prod, self.kernel_shapes(workload))) * ITEM_BYTES[workload.dtype]
+        """Each input read once and each output written once."""
+        return sum(each.nbytes for each in self.operands(workload))
+
+
+class Definition(ABC):
+    """A TVM compute definition with symbolic sizes, and the hashable facts that it depends on."""
+
+    @abstractmethod
+    def prim_func(self) -> Any:
+        """Unscheduled. It takes the inputs, the outputs, the intermediates, then the scalars."""

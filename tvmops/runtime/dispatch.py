@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable
+from typing import Any
 
 from tvmops import frameworks
 from tvmops.frameworks.framework import Array, Arrays, Runner
@@ -20,17 +21,27 @@ _thread = modes.thread
 os.register_at_fork(after_in_child=_plans.clear)  # they hold thread counts
 
 
-def runner(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> Runner:
+def runner(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Array) -> Runner:
     """Count the call, and return the function that serves it."""
     key: Hashable = None
     try:
-        sign = _known_types[type(arrays[0])].signature
-        if out is None and len(arrays) == 2:  # spelled out, since every 0.1 µs counts here
-            key = operator, options, _thread.mode, sign(arrays[0]), sign(arrays[1])
+        first = arrays[0]
+        framework = _known_types[type(first)]
+        sign = framework.signature
+        # Spelled out, since every 0.1 µs counts here.
+        if len(arrays) == 1:
+            signs = sign(first)
+        elif len(arrays) == 2:
+            signs = sign(first), sign(arrays[1])
         else:
-            key = operator, options, _thread.mode, out is None or sign(out), *map(sign, arrays)
+            signs = tuple(map(sign, arrays))
+        strides = operator.follows_strides and framework.strides(first)
+        key = operator, options, _thread.mode, signs, strides, out is None or sign(out)
         plan = _plans[key]
-    except (KeyError, AttributeError):  # a new signature, or a stranger among the arrays
+    except KeyError:
+        plan = None
+    except (AttributeError, RuntimeError, TypeError):  # a stranger among the arrays or the options
+        key = None
         plan = None
     if plan is None:
         plan = new_plan(operator, arrays, options, out)
@@ -45,11 +56,14 @@ def runner(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: A
     return route.run
 
 
-def new_plan(operator: Operator, arrays: Arrays, options: tuple[bool, ...], out: Array) -> Plan:
+def new_plan(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Array) -> Plan:
     framework, call = frameworks.describe_call(operator, arrays, options, out)
-    name = call.name if call.name in counters or len(counters) < MAX_PLANS else "other"
-    counter = counters.setdefault(name, {"tuned": 0, "fallback": 0})
-    return Plan(framework, call, modes.current(), counter)
+    return Plan(framework, call, modes.current(), _counter)
+
+
+def _counter(workload: str) -> dict[str, int]:
+    name = workload if workload in counters or len(counters) < MAX_PLANS else "other"
+    return counters.setdefault(name, {"tuned": 0, "fallback": 0})
 
 
 def forget() -> None:

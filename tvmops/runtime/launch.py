@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import os
 import struct
 
@@ -10,10 +9,10 @@ from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.runtime import binaries, glue
 from tvmops.schedules.family import Candidate
-from tvmops.workload import Workload
+from tvmops.workload import Options, Workload
 
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
-_DLPACK_DTYPES = {"float32": (2, 32, 1), "float16": (2, 16, 1), "bfloat16": (4, 16, 1)}
+_DLPACK_DTYPES = {"float64": (2, 64), "float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16)}
 
 
 # These two mirror native/launch.h.
@@ -36,39 +35,47 @@ class _Launch(ctypes.Structure):
         ("alignment", ctypes.c_int32),
         ("inputs", ctypes.c_int32),
         ("count", ctypes.c_int32),
-        ("operands", _Operand * 8),
+        ("scalar_count", ctypes.c_int32),
+        ("scalars", ctypes.c_double * 2),
+        ("operands", _Operand * 12),
     )
 
 
 class Launch:
-    def __init__(self, candidate: Candidate, workload: Workload, threads: int) -> None:
+    def __init__(
+        self, candidate: Candidate, workload: Workload, threads: int, options: Options | None = None
+    ) -> None:
+        """`options` are a call's, for the kernel's scalars."""
+        operator, family = OPERATORS[workload.operator], candidate.family
         self.device = candidate.device
-        self.alignment = candidate.family.alignment(workload, candidate.variant)
-        self.workspace = candidate.family.workspace(workload)
-        shapes = OPERATORS[workload.operator].kernel_shapes(workload)
-        self.has_work = math.prod(shapes[-1]) > 0
+        self.alignment = family.alignment(workload, candidate.variant)
+        self.inputs, self.outputs = operator.inputs(workload), operator.outputs(workload)
+        self.workspaces = family.workspaces(candidate.config, candidate.variant, workload)
+        #: What the caller allocates besides the result.
+        self.extras = (*self.outputs[1:], *self.workspaces)
+        #: If not, every output is empty or all zeros, and the kernel must not run.
+        self.has_work = all(each.size for each in self.inputs)
 
-        operands = [(shape, workload.dtype) for shape in shapes]
-        if self.workspace is not None:
-            operands.append((self.workspace, "float32"))
+        operands = (*self.inputs, *self.outputs, *self.workspaces)
+        scalars = operator.scalars(options or {})
         self._native = _Launch(
             _load(candidate),
             _DLPACK_DEVICES[self.device.kind],
             self.device.index,
             threads,
             self.alignment,
-            len(workload.shapes),
+            len(self.inputs),
             len(operands),
-            tuple((shape, len(shape), *_DLPACK_DTYPES[dtype]) for shape, dtype in operands),
+            len(scalars),
+            scalars,
+            tuple((shape, len(shape), *_DLPACK_DTYPES[dtype], 1) for _, shape, dtype in operands),
         )
         self.pointer = ctypes.c_void_p(ctypes.addressof(self._native))
         self.pack = struct.Struct(f"{len(operands)}P").pack
         self.glue = glue.library()
 
     def __call__(self, addresses: list[int], stream: int = 0) -> None:
-        """Run on the inputs, the output and, if the kernel has one, the workspace."""
-        if not self.has_work:
-            return
+        """Run on the inputs, the outputs and the workspaces."""
         if error := self.glue.tvmops_launch(self.pointer, self.pack(*addresses), stream):
             raise TvmopsError(error.decode(errors="replace"))
 

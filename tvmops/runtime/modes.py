@@ -16,7 +16,7 @@ from tvmops.workload import Workload
 @dataclass(frozen=True, eq=False)
 class Mode:
     name: str
-    pick: Callable[[Workload, Device], Candidate] | None = None  # overrides the log
+    pick: Callable[[Workload, Device], Candidate | None] | None = None  # overrides the log
 
 
 AUTO, FALLBACK, TUNED = Mode("auto"), Mode("fallback"), Mode("tuned")

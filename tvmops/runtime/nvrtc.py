@@ -42,6 +42,9 @@ def compile_source(source: str, arch: str) -> MachineCode:
 
     options = [f"-arch={arch}", f"-I{headers}", "-default-device", "--ptxas-options=-v"]
     source = _PREAMBLE + source.split(_END_OF_TVMS_PREAMBLE)[1]
+    if "griddepcontrol.wait" in source:
+        # The promise would let loads move ahead of this wait for the kernel that writes them.
+        source = source.replace("__restrict__", "")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(str.encode, options)))

@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvmops import device
 from tvmops.errors import TvmopsError
@@ -12,16 +12,19 @@ from tvmops.frameworks.framework import Array, Arrays, Call, Conditions, Framewo
 from tvmops.records import Settings
 from tvmops.runtime import modes, policy
 from tvmops.runtime.policy import Caller, Choice
-from tvmops.workload import ITEM_BYTES
+from tvmops.schedules.family import Candidate
+from tvmops.workload import ITEM_BYTES, Workload
 
 _FIRST_PROCESS = os.getpid()
+
+Counter = dict[str, int]
 
 
 @dataclass(slots=True)
 class Route:
     choice: Choice
     run: Runner
-    counter: dict[str, int]
+    counter: Counter
     path: str
     alignment: int = 0  # what a kernel asks of its arrays
     detour: "Route | None" = None  # for arrays that lack it, or have gaps
@@ -31,11 +34,16 @@ class Plan:
     """`route` is always right. `shortcut`, if set, is the same path with no questions asked."""
 
     def __init__(
-        self, framework: Framework, call: Call, mode: modes.Mode, counter: dict[str, int]
+        self,
+        framework: Framework,
+        call: Call,
+        mode: modes.Mode,
+        counter_of: Callable[[str], Counter],
     ) -> None:
-        self._framework, self._call, self._mode, self._counter = framework, call, mode, counter
+        self._framework, self._call, self._mode = framework, call, mode
+        self._counter_of, self._counter = counter_of, counter_of(call.name)
         self._native = self._minding_out(framework.native(call))
-        self._routes: dict[Conditions | str, Route] = {}
+        self._routes: dict[tuple[Conditions, bool] | str, Route] = {}
         self._has_operator = framework.has_operator(call)
         self._kernel_is_optional = mode is modes.AUTO and self._has_operator
         self._ruled_out = self._why_no_kernel_can_run()
@@ -46,23 +54,28 @@ class Plan:
         if self._ruled_out:
             self.shortcut = self._refuse(self._ruled_out)
         elif self._kernel_is_optional:
-            if not self._may_win(capturing=False):
+            if not self._winners(capturing=False):
                 self.shortcut = self._fall_back(Choice(None, "no kernel has won"))
-            if self._may_win(capturing=True):
+            for workload in self._winners(capturing=True):
                 self.is_capturing = framework.capture_test(call)
                 threads, precision, _ = framework.conditions(call)
-                self._add_route((threads, precision, True))  # warm-up loads a graph's winner
+                # Warm-up loads a graph's winner.
+                self._add_route((threads, precision, True), workload.is_backward)
 
     def route(self, arrays: Arrays, out: Array) -> Route:
-        framework = self._framework
-        if obstacle := self._ruled_out or framework.obstacle(self._call, arrays, out):
-            return self._routes.get(obstacle) or self._refuse(obstacle)
-        conditions = framework.conditions(self._call)
-        chosen = self._routes.get(conditions) or self._add_route(conditions)
-        if chosen.detour is None:
-            return chosen
+        framework, call = self._framework, self._call
         everything = arrays if out is None else (*arrays, out)
-        return chosen if framework.are_plain(everything, chosen.alignment) else chosen.detour
+        obstacle = self._ruled_out or framework.obstacle(call, arrays, out)
+        trains = not obstacle and framework.needs_gradient(everything)
+        if trains and not call.operator.has_backward:
+            obstacle = "the call needs a gradient"
+        if obstacle:
+            return self._routes.get(obstacle) or self._refuse(obstacle)
+        conditions = framework.conditions(call)
+        chosen = self._routes.get((conditions, trains)) or self._add_route(conditions, trains)
+        if chosen.detour is None or framework.are_plain(call, everything, chosen.alignment):
+            return chosen
+        return chosen.detour
 
     def _why_no_kernel_can_run(self) -> str:
         if self._mode is modes.FALLBACK:
@@ -73,54 +86,79 @@ class Plan:
             return f"there are no kernels for {self._call.dtype}"
         return ""
 
-    def _may_win(self, capturing: bool) -> bool:
-        """Whether a kernel has won on this device, under any settings."""
-        won = policy.wins(self._call.name, self._framework.name, capturing)
-        try:
+    def _winners(self, capturing: bool) -> list[Workload]:
+        """Of the call's workload and its backward one, those won on this device in any settings."""
+        forward = self._call.workload
+        assert forward
+
+        def has_won(workload: Workload) -> bool:
+            won = policy.wins(str(workload), self._framework.name, capturing)
             return any(not record.staleness(self._device) for record in won)
+
+        try:
+            return list(filter(has_won, [forward, forward.backward()]))
         except TvmopsError:
-            return False
+            return []
 
     @property
     def _device(self) -> device.Device:
         return device.find(self._call.kind, self._call.index)
 
-    def _add_route(self, conditions: Conditions) -> Route:
+    def _add_route(self, conditions: Conditions, trains: bool) -> Route:
         threads, precision, capturing = conditions
+        caller = Caller(
+            self._framework.name, Settings(threads, precision), self._has_operator, capturing
+        )
         try:
-            chosen = self._decide(Settings(threads, precision), capturing)
+            chosen = self._decide(caller, trains)
         except TvmopsError as error:
             chosen = self._refuse(str(error))
-        self._routes[conditions] = chosen
+        self._routes[conditions, trains] = chosen
         return chosen
 
-    def _decide(self, settings: Settings, capturing: bool) -> Route:
-        workload = self._call.workload
-        assert workload
-        caller = Caller(self._framework.name, settings, self._has_operator, capturing)
+    def _decide(self, caller: Caller, trains: bool) -> Route:
+        """A backward workload's record races the two kernels together, so it decides for both."""
+        forward = self._call.workload
+        assert forward
+        workload = forward.backward() if trains else forward
         choice = policy.choose(workload, self._device, caller, self._mode)
         if choice.candidate is None:
             return self._fall_back(choice)
-        threads = settings.threads if os.getpid() == _FIRST_PROCESS else min(settings.threads, 1)
-        if self._kernel_is_optional and threads != settings.threads:
+        kernels = {workload: choice.candidate}
+        if trains:
+            kernels = {forward: policy.partner(forward, self._device, caller, self._mode)} | kernels
+        wanted = caller.settings.threads
+        threads = wanted if os.getpid() == _FIRST_PROCESS else min(wanted, 1)
+        if self._kernel_is_optional and threads != wanted:
             raise TvmopsError("a forked child runs kernels on one thread, unlike the record")
 
-        from tvmops.runtime.launch import Launch  # a third of `import tvmops`, if it were there
-
         try:
-            launch = Launch(choice.candidate, workload, threads)
-            run = self._framework.tuned(self._call, launch)
+            run, alignment = self._load(kernels, threads)
         except TvmopsError as error:
             if self._mode is modes.AUTO:
                 _warn_once(f"tvmops falls back: {error}")
             raise
+        tuned = Route(choice, self._minding_out(run), self._counter, "tuned", alignment)
         if self._kernel_is_optional:
-            gaps = f"the kernel needs contiguous arrays at multiples of {launch.alignment} bytes"
-            detour = self._fall_back(Choice(None, gaps))
-        else:
-            detour = Route(choice, self._through_copies(run), self._counter, "tuned")
-        run = self._minding_out(run)
-        return Route(choice, run, self._counter, "tuned", launch.alignment, detour)
+            gaps = f"the kernel needs contiguous arrays at multiples of {alignment} bytes"
+            return replace(tuned, detour=self._fall_back(Choice(None, gaps)))
+        return replace(tuned, detour=replace(tuned, run=self._through_copies(run)))
+
+    def _load(self, kernels: dict[Workload, Candidate], threads: int) -> tuple[Runner, int]:
+        """The runner of a kernel, or of a forward and a backward one, and their alignment."""
+        from tvmops.runtime.launch import Launch  # a third of `import tvmops`, if it were there
+        from tvmops.runtime.training import Training
+
+        framework, call = self._framework, self._call
+        launches = [Launch(each, work, threads, call.options) for work, each in kernels.items()]
+        if len(launches) == 1:
+            run = framework.launcher(call, launches[0])
+            return lambda *arrays, out=None: run(arrays, out)[0], launches[0].alignment
+        forward, backward = launches
+        training = Training(
+            framework, call, forward, backward, self._counter_of(str([*kernels][1]))
+        )
+        return framework.differentiable(call, training), training.alignment
 
     def _refuse(self, reason: str) -> Route:
         if self._mode.name == "tuned":
@@ -131,22 +169,29 @@ class Plan:
         return Route(choice, self._native, self._counter, "fallback")
 
     def _minding_out(self, run: Runner) -> Runner:
-        """Neither a kernel nor the framework may write where it is still reading."""
-        framework = self._framework
+        """Neither a kernel nor the framework may write where it has yet to read."""
+        framework, call = self._framework, self._call
+        in_place = call.operator.is_elementwise
 
         def run_into(*arrays: Array, out: Array) -> Array:
-            if framework.can_write(out, arrays):
+            others = tuple(each for each in arrays if each is not out) if in_place else arrays
+            if framework.can_write(call, out, others):
                 return run(*arrays, out=out)
             return framework.assign(out, run(*arrays))
 
-        return run_into if self._call.has_out else run
+        return run_into if call.has_out else run
 
     def _through_copies(self, run: Runner) -> Runner:
-        framework = self._framework
+        framework, call = self._framework, self._call
+        follows_first = call.operator.is_elementwise and call.order == "other"
 
         def run_on_copies(*arrays: Array, out: Array = None) -> Array:
-            result = run(*map(framework.compact, arrays))
-            return result if out is None else framework.assign(out, result)
+            result = run(*(framework.compact(call, array) for array in arrays))
+            if out is not None:
+                return framework.assign(out, result)
+            if follows_first and call.shapes[0] == call.result_shape:
+                return framework.laid_out_like(arrays[0], result)
+            return result
 
         return run_on_copies
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvmops import log, schedules
 from tvmops.device import Device
 from tvmops.records import MARGIN, Comparison, Record, Settings
-from tvmops.runtime.modes import AUTO, FALLBACK, Mode
+from tvmops.runtime.modes import AUTO, FALLBACK, TUNED, Mode
 from tvmops.schedules.family import Candidate
 from tvmops.workload import Workload
 
@@ -76,8 +76,8 @@ def wins(workload: str, framework: str, capturing: bool) -> Iterator[Record]:
 def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Choice:
     if mode is FALLBACK:
         return Choice(None, "the mode is fallback")
-    if mode.pick:
-        return Choice(mode.pick(workload, device), "the caller named the kernel")
+    if mode.pick and (named := mode.pick(workload, device)):
+        return Choice(named, "the caller named the kernel")
 
     fresh = [
         (record, candidate)
@@ -99,6 +99,13 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
         speedup = verdict.speedup if verdict else None
         return Choice(kernel or fresh[0][1], f"{forced}: the logged kernel runs", speedup)
     return Choice(schedules.defaults(workload, device)[0], f"{forced}: the default kernel runs")
+
+
+def partner(forward: Workload, device: Device, caller: Caller, mode: Mode) -> Candidate:
+    """The forward kernel that runs with a chosen backward one, whether or not it wins alone."""
+    candidate = choose(forward, device, caller, mode if mode.pick else TUNED).candidate
+    assert candidate
+    return candidate
 
 
 def _judge(

@@ -8,54 +8,61 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
-from tvmops import api, frameworks
+from tvmops import frameworks
 from tvmops.device import Device
-from tvmops.frameworks.framework import Array, Call
+from tvmops.frameworks.framework import Arrays, Call, Runner
 from tvmops.ops import OPERATORS
 from tvmops.records import Clock, Comparison, Settings
-from tvmops.runtime import modes
-from tvmops.runtime.policy import Caller, Explanation
+from tvmops.runtime import dispatch, modes
+from tvmops.runtime.policy import Caller
 from tvmops.schedules.family import Candidate
 from tvmops.tuning import timing, verify
+from tvmops.tuning.invocation import Invocation
 from tvmops.workload import Workload
-
-#: A way to run the workload: tvmops in some mode, or for None the framework's own operator.
-Contender = modes.Mode | None
 
 _QUEUED_CALLS = 16
 
 
+@dataclass(frozen=True)
+class Contender:
+    function: Runner
+    sets: Sequence[Arrays]  # of arguments, to rotate through
+    mode: modes.Mode | None = None  # if the function is ours
+
+    def entered(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.mode is None else modes.using(self.mode)
+
+
 class Arena:
     def __init__(self, framework_name: str, workload: Workload, device: Device) -> None:
-        self.framework = frameworks.load(framework_name)
-        self.operator, self.device = OPERATORS[workload.operator], device
-        self.options = tuple(flag in workload.flags for flag in self.operator.flags)
+        self.framework, self.device = frameworks.load(framework_name), device
         self._wait = self.framework.waiter(device)
-        self._example = self.operator.example(workload)
-        self._sets = [
-            tuple(self.framework.from_numpy(array, device) for array in self._example.inputs)
-            for _ in range(timing.count_input_sets(self.operator.bytes_moved(workload), device))
-        ]
-        self.arrays = self._sets[0]
-        _, self.call = frameworks.describe_call(self.operator, self.arrays, self.options, None)
-        self.settings = Settings(*self.framework.conditions(self.call)[:2])
-        self.has_operator = self.framework.has_operator(self.call)
+        self.example = OPERATORS[workload.operator].example(workload)
+        self.invocation = Invocation(self.framework, workload, device, self.example)
+        count = timing.count_input_sets(self.invocation.operator.bytes_moved(workload), device)
+        self.sets = [self.invocation.arguments]
+        self.sets += [self.invocation.new_arguments() for _ in range(count - 1)]
+        self.settings = Settings(*self.framework.conditions(self.invocation.call)[:2])
+        self.has_operator = self.framework.has_operator(self.invocation.call)
+
+    def ours(self, mode: modes.Mode) -> Contender:
+        return Contender(self.invocation.ours(), self.sets, mode)
+
+    def native(self) -> Contender:
+        return Contender(self.invocation.native(), self.sets)
 
     def error_of(self, contender: Contender) -> float:
         """Raises if a kernel's result is wrong. The framework may be as loose as it is told."""
-        with _entering(contender):
-            result = self.framework.to_numpy(self._function(contender)(*self.arrays))
-            is_kernel = contender is not None and self.explain().path == "tuned"
-        if is_kernel:
-            return verify.check(result, self._example)
-        return verify.measure(result, self._example)[0]
-
-    def explain(self) -> Explanation:
-        flags = dict.fromkeys(self.call.flags, True)
-        return api.explain(api.function_of(self.operator), *self.arrays, **flags)
+        kernel_calls = _count_kernel_calls()
+        with contender.entered():
+            results = self.invocation.download(contender.function(*self.sets[0]))
+        if _count_kernel_calls() > kernel_calls:
+            return verify.check(results, self.example)
+        return verify.measure(results, self.example)[0]
 
     def time(
         self,
@@ -75,14 +82,8 @@ class Arena:
             for clock in clocks
         }
 
-    def _function(self, contender: Contender) -> Callable[..., Array]:
-        if contender is None:
-            return self.framework.native(self.call)
-        flags, function = dict.fromkeys(self.call.flags, True), api.function_of(self.operator)
-        return functools.partial(function, **flags) if flags else function
-
     def _samplers(self, contender: Contender) -> dict[Clock, timing.Sampler]:
-        function, wait, sets = self._function(contender), self._wait, itertools.cycle(self._sets)
+        function, wait, sets = contender.function, self._wait, itertools.cycle(contender.sets)
 
         def call_and_wait() -> None:
             function(*next(sets))
@@ -99,9 +100,9 @@ class Arena:
 
         length = timing.SAMPLE_SECONDS
         samplers: dict[Clock, timing.Sampler] = {}
-        with _entering(contender):
+        with contender.entered():
             call_and_wait()
-            calls = [functools.partial(function, *arrays) for arrays in self._sets]
+            calls = [functools.partial(function, *arrays) for arrays in contender.sets]
             if self.device.kind == "cuda" and (replay := self.framework.graph_timer(calls)):
                 samplers["kernel"] = timing.repeating(replay, len(calls), length)
             if wait:
@@ -116,7 +117,7 @@ class Arena:
                 sampler = timing.undisturbed(sampler, call_and_wait)
 
             def sample() -> float:
-                with _entering(contender):
+                with contender.entered():
                     return sampler()
 
             return sample
@@ -131,10 +132,14 @@ def reaches(framework_name: str, device: Device, precision: str | None) -> bool:
     return framework.reaches(device)
 
 
+def can_call(framework_name: str, workload: Workload) -> bool:
+    return frameworks.load(framework_name).has_autograd or not workload.is_backward
+
+
 def caller(framework_name: str, workload: Workload, device: Device) -> Caller:
     """How a call of the workload from this process would look to the dispatcher."""
-    framework = frameworks.load(framework_name)
-    call = Call(workload.operator, (), object, False, dtype=workload.dtype, kind=device.kind)
+    framework, operator = frameworks.load(framework_name), OPERATORS[workload.operator]
+    call = Call(operator, {}, object, False, dtype=workload.dtype, kind=device.kind)
     settings = Settings(*framework.conditions(call)[:2])
     return Caller(framework_name, settings, framework.has_operator(call))
 
@@ -145,13 +150,16 @@ def compare(
     """None if the framework has no operator to compare with."""
     if not caller(framework_name, workload, candidate.device).has_operator:
         return None
+    dispatch.forget()  # a backward kernel runs with the forward one that was logged just now
     arena = Arena(framework_name, workload, candidate.device)
-    tuned = modes.Mode("tuned", lambda workload, device: candidate)
-    errors = arena.error_of(tuned), arena.error_of(None)
-    samples = arena.time({"tuned": tuned, "native": None}, seconds)
+    mode = modes.Mode("tuned", lambda asked, device: candidate if asked == workload else None)
+    contenders = {"tuned": arena.ours(mode), "native": arena.native()}
+    tuned_error, native_error = map(arena.error_of, contenders.values())
+    samples = arena.time(contenders, seconds)
     races = {clock: timing.race(each["tuned"], each["native"]) for clock, each in samples.items()}
-    return Comparison(framework_name, arena.framework.version, arena.settings, *errors, races)
+    version = arena.framework.version
+    return Comparison(framework_name, version, arena.settings, tuned_error, native_error, races)
 
 
-def _entering(contender: Contender) -> AbstractContextManager[None]:
-    return contextlib.nullcontext() if contender is None else modes.using(contender)
+def _count_kernel_calls() -> int:
+    return sum(counter["tuned"] for counter in dispatch.counters.values())

@@ -68,7 +68,7 @@ def _features(workload: Workload, candidate: Candidate) -> Features:
     return {
         family.name: 1,
         "item_bytes": ITEM_BYTES[workload.dtype],
-        **dict.fromkeys(workload.flags, 1),
+        **dict.fromkeys([workload.operator, *map(str, workload.options)], 1),
         **{f"size_{axis}": math.log2(size) for axis, size in enumerate(sizes)},
         **candidate.fields,
         **family.features(candidate.config, workload, candidate.device),

@@ -1,7 +1,5 @@
 """Which workloads can be measured at all."""
 
-import math
-
 from tvmops import device as devices
 from tvmops.device import Device
 from tvmops.ops import OPERATORS
@@ -16,10 +14,12 @@ def refusal(workload: Workload, device: Device) -> str:
     operator = OPERATORS[workload.operator]
     if workload.dtype not in ITEM_BYTES:
         return f"there are no kernels for {workload.dtype}"
-    if operator.flops(workload) == 0:
+    if operator.definition(workload, "int64") is None:
+        return "no kernel takes it"
+    if not all(each.size for each in operator.inputs(workload)):
         return "it is empty, so there is nothing to time"
     size = operator.bytes_moved(workload)
-    outputs = math.prod(operator.kernel_shapes(workload)[-1])
+    outputs = operator.outputs(workload)[0].size
     on_host = (_DEVICE_COPIES + 1) * size + _HOST_BYTES_PER_OUTPUT * outputs
     for where, needed in [(device, _DEVICE_COPIES * size), (devices.cpu(), on_host)]:
         if needed > where.memory_bytes:

@@ -1,6 +1,5 @@
 """Verifying and timing candidates. This runs in a worker, which a bad candidate may kill."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,10 +36,9 @@ class Testbed:
         self.workload, self.device = workload, device
         self.memory = open_memory(device)
         self._example = operator.example(workload)
-        self._dtype = self._example.inputs[0].dtype
-        self._output_bytes = self._example.reference.size * self._dtype.itemsize
-        self._workspaces: dict[int, int] = {}
-        self._accepted: list[tuple[NDArray[Any], float]] = []
+        self._inputs, self._outputs = operator.inputs(workload), operator.outputs(workload)
+        self._workspaces: dict[tuple[int, int], int] = {}
+        self._accepted: list[tuple[list[NDArray[Any]], float]] = []
         count = timing.count_input_sets(operator.bytes_moved(workload), device)
         try:
             self._sets = [self._upload_set() for _ in range(count)]
@@ -50,9 +48,8 @@ class Testbed:
 
     def verify(self, launch: Launch) -> float:
         addresses = self._operands(launch)[0]
-        written = [(self._sets[0][-1], self._output_bytes)]
-        if launch.workspace is not None:
-            written.append((addresses[-1], 4 * math.prod(launch.workspace)))
+        sizes = [each.nbytes for each in (*self._outputs, *launch.workspaces)]
+        written = list(zip(addresses[len(self._inputs) :], sizes, strict=True))
         for address, size in written:
             self.memory.fill(address, size, _POISON)
         launch(addresses, self.memory.stream)
@@ -62,30 +59,36 @@ class Testbed:
                     raise TvmopsError("wrong result: the kernel wrote outside its arrays")
 
         # Kernels that sum in the same order agree to the bit, which is far quicker to check.
-        output = self._download(*written[0])
+        outputs = self.download_outputs()
         for accepted, error in self._accepted:
-            if np.array_equal(output, accepted):
+            if all(map(_are_identical, outputs, accepted)):
                 return error
-        error = verify.check(output.view(self._dtype), self._example)
-        self._accepted = [(output, error), *self._accepted][:_REMEMBERED_OUTPUTS]
+        typed = [raw.view(each.dtype) for raw, each in zip(outputs, self._outputs, strict=True)]
+        error = verify.check(typed, self._example)
+        self._accepted = [(outputs, error), *self._accepted][:_REMEMBERED_OUTPUTS]
         return error
+
+    def download_outputs(self) -> list[NDArray[Any]]:
+        """As bytes."""
+        places = zip(self._sets[0][len(self._inputs) :], self._outputs, strict=True)
+        return [self._download(address, output.nbytes) for address, output in places]
 
     def sampler(self, launch: Launch, length: float) -> timing.Sampler:
         return self.memory.sampler(launch, self._operands(launch), length)
 
     def _operands(self, launch: Launch) -> list[Addresses]:
-        if launch.workspace is None:
-            return self._sets
-        size = 4 * math.prod(launch.workspace)
-        if size not in self._workspaces:
-            self._workspaces[size] = self._allocate(size)
-        return [[*addresses, self._workspaces[size]] for addresses in self._sets]
+        wanted = list(enumerate(each.nbytes for each in launch.workspaces))
+        for key in wanted:
+            if key not in self._workspaces:
+                self._workspaces[key] = self._allocate(key[1])
+        return [addresses + [self._workspaces[key] for key in wanted] for addresses in self._sets]
 
     def _upload_set(self) -> Addresses:
-        addresses = [self._allocate(array.nbytes) for array in self._example.inputs]
-        for address, array in zip(addresses, self._example.inputs, strict=True):
-            self.memory.copy(address, array.ctypes.data, array.nbytes)
-        return [*addresses, self._allocate(self._output_bytes)]
+        addresses = [self._allocate(each.nbytes) for each in (*self._inputs, *self._outputs)]
+        for address, operand in zip(addresses, self._inputs, strict=False):
+            values = self._example.inputs[operand.name]
+            self.memory.copy(address, values.ctypes.data, values.nbytes)
+        return addresses
 
     def _allocate(self, size: int) -> int:
         start = self.memory.allocate(size + 2 * _GUARD_BYTES)
@@ -96,6 +99,11 @@ class Testbed:
         content = np.empty(size, np.uint8)
         self.memory.copy(content.ctypes.data, address, size)
         return content
+
+
+def _are_identical(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """A difference usually shows early."""
+    return np.array_equal(a[:_GUARD_BYTES], b[:_GUARD_BYTES]) and np.array_equal(a, b)
 
 
 _current: list[Testbed] = []  # at most one, since a workload may fill the device

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tvmops import log, parsing, schedules
 from tvmops.device import Device
@@ -54,6 +54,9 @@ def default_budget(workloads: int) -> float:
 
 
 def run_tuner(request: Request, report: Reporter = lambda spent, doing: None) -> list[Outcome]:
+    # A backward kernel is raced together with its forward one, which must be tuned first.
+    workloads = [each for workload in request.workloads for each in (workload.forward(), workload)]
+    request = replace(request, workloads=list(dict.fromkeys(workloads)))
     outcomes = {
         workload: Outcome(workload, failure=limits.refusal(workload, request.device))
         for workload in request.workloads

@@ -1,37 +1,43 @@
-"""Whether a result is right, and how far it is from the float64 one."""
+"""Whether results are right, and how far they are from the float64 ones."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tvmops.errors import TvmopsError
-from tvmops.ops.operator import Example
+from tvmops.ops.operator import Example, Expected
+from tvmops.ops.sampling import CHUNK, in_threads
 
-_CHUNK = 1 << 18  # elements; the temporaries stay in cache
 
-
-def check(result: NDArray[Any], example: Example) -> float:
-    """The result's error. Raises unless every element is within its tolerance."""
-    error, wrong = measure(result, example)
+def check(results: Sequence[NDArray[Any]], example: Example) -> float:
+    """The error of the example's first outputs. Raises unless all elements are within tolerance."""
+    error, wrong = measure(results, example)
     if wrong:
-        raise TvmopsError(f"wrong result: {wrong} of {result.size} elements are out of tolerance")
+        raise TvmopsError(f"wrong result: {' and '.join(wrong)} are out of tolerance")
     return error
 
 
-def measure(result: NDArray[Any], example: Example) -> tuple[float, int]:
-    """The largest difference over the largest exact value, and the count of wrong elements."""
-    arrays = [array.reshape(-1) for array in (result, example.reference, example.tolerance)]
+def measure(results: Sequence[NDArray[Any]], example: Example) -> tuple[float, list[str]]:
+    """The worst output's largest difference over its largest exact value, and what is wrong."""
+    errors, wrong = [], []
+    for result, (name, expected) in zip(results, example.outputs.items(), strict=False):
+        error, count = _compare(result, expected)
+        errors.append(error)
+        wrong += [f"{count} of {result.size} elements of {name}"] if count else []
+    return float(f"{np.max(errors):.3g}"), wrong
 
-    def measure_chunk(start: int) -> tuple[float, float, int]:
-        got, exact, tolerance = (array[start : start + _CHUNK] for array in arrays)
+
+def _compare(result: NDArray[Any], expected: Expected) -> tuple[float, int]:
+    arrays = [array.reshape(-1) for array in (result, *expected)]
+
+    def compare_chunk(start: int) -> tuple[float, float, int]:
+        got, exact, tolerance = (array[start : start + CHUNK] for array in arrays)
         difference = np.abs(got.astype(np.float64) - exact)
         wrong = got.size - np.count_nonzero(difference <= tolerance)  # NaN counts as wrong
         return difference.max(), np.abs(exact).max(), int(wrong)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        chunks = np.array(list(pool.map(measure_chunk, range(0, result.size, _CHUNK))))
+    chunks = np.array(in_threads(compare_chunk, range(0, expected.reference.size, CHUNK)))
     difference, largest, _ = chunks.max(axis=0)
-    return float(f"{difference / (largest or 1):.3g}"), int(chunks[:, 2].sum())
+    return difference / (largest or 1), int(chunks[:, 2].sum())

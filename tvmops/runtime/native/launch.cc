@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <tvm/ffi/c_api.h>
 
 #include <algorithm>
@@ -61,6 +62,16 @@ void DisbandTeam() {
 }
 const int kDisbandsBeforeFork = pthread_atfork(DisbandTeam, nullptr, nullptr);
 
+// A large new array has no pages yet, and faulting small ones in takes longer than filling them.
+// NumPy gives its own arrays the same advice, from the same size on.
+void AskForHugePages(void* array, size_t size) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (size < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(array);
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, end = (start + size) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
 const char* TakeError() {
   thread_local std::string message;
   TVMFFIObjectHandle error = nullptr;
@@ -88,14 +99,19 @@ int CallGlobal(const char* name, TVMFFIAny* arguments, int count, TVMFFIAny* res
 
 int Call(const Launch& launch, void* const* addresses) {
   DLTensor tensors[kMaxOperands];
-  TVMFFIAny arguments[kMaxOperands], result{};
+  TVMFFIAny arguments[kMaxOperands + kMaxScalars], result{};
   for (int i = 0; i < launch.count; ++i) {
     const Operand& operand = launch.operands[i];
     auto* shape = const_cast<int64_t*>(operand.shape);
     tensors[i] = {addresses[i], launch.device, operand.rank, operand.dtype, shape, nullptr, 0};
     arguments[i] = Argument(kTVMFFIDLTensorPtr, &tensors[i]);
   }
-  return TVMFFIFunctionCall(launch.kernel->function, arguments, launch.count, &result);
+  int count = launch.count;
+  for (int i = 0; i < launch.scalar_count; ++i) {
+    arguments[count] = Argument(kTVMFFIFloat, nullptr);
+    arguments[count++].v_float64 = launch.scalars[i];
+  }
+  return TVMFFIFunctionCall(launch.kernel->function, arguments, count, &result);
 }
 
 // TVM publishes a device's function before it raises the function's shared-memory limit, so a
@@ -132,6 +148,7 @@ extern "C" const char* tvmops_launch(const Launch* launch, void* const* addresse
   if (launch->device.device_type == kDLCPU) {
     team_size = launch->threads;
     task_count = team_size == 1 ? 1 : team_size * kTasksPerThread;
+    AskForHugePages(addresses[launch->inputs], SizeInBytes(launch->operands[launch->inputs]));
     return Call(*launch, addresses) ? TakeError() : nullptr;
   }
   void* previous;

@@ -3,11 +3,13 @@
 
 #include <dlpack/dlpack.h>
 
+#include <cstddef>
 #include <cstdint>
 
 namespace tvmops {
 
-constexpr int kMaxOperands = 8;
+constexpr int kMaxOperands = 12;
+constexpr int kMaxScalars = 2;
 constexpr int kMaxRank = 5;
 
 struct Kernel;
@@ -25,9 +27,17 @@ struct Launch {
   int32_t threads;
   int32_t alignment;
   int32_t inputs;
-  int32_t count;  // the inputs, then the output and the workspace
+  int32_t count;  // the inputs, then the outputs and the workspaces
+  int32_t scalar_count;
+  double scalars[kMaxScalars];
   Operand operands[kMaxOperands];
 };
+
+inline size_t SizeInBytes(const Operand& operand) {
+  size_t size = operand.dtype.bits / 8;
+  for (int axis = 0; axis < operand.rank; ++axis) size *= operand.shape[axis];
+  return size;
+}
 
 }  // namespace tvmops
 

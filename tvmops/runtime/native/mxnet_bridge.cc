@@ -58,11 +58,8 @@ void CallDriver(const char* name, Arguments... arguments) {
   }
 }
 
-size_t SizeInBytes(const Operand& operand) {
-  size_t size = operand.dtype.bits / 8;
-  for (int axis = 0; axis < operand.rank; ++axis) size *= operand.shape[axis];
-  return size;
-}
+// Equal for views of one array, which the engine orders as one variable.
+void* StorageOf(Handle array) { return *static_cast<void**>(array); }
 
 class Job {
  public:
@@ -165,7 +162,12 @@ extern "C" const char* tvmops_mxnet_push(const Engine* engine, const Launch* lau
   const Context context{launch->device.device_type, launch->device.device_id};
   auto run = [](RunContext* run, void* job) { static_cast<Job*>(job)->Run(*run); };
   auto discard = [](void* job) { delete static_cast<Job*>(job); };
-  int status = engine->push(run, job.release(), discard, &context, arrays, launch->inputs,
+  // A job that both reads and writes a variable would wait for itself.
+  std::vector<Handle> reads;
+  for (int i = 0; i < launch->inputs; ++i) {
+    if (StorageOf(arrays[i]) != StorageOf(arrays[launch->inputs])) reads.push_back(arrays[i]);
+  }
+  int status = engine->push(run, job.release(), discard, &context, reads.data(), reads.size(),
                             arrays + launch->inputs, launch->count - launch->inputs, nullptr, 0,
                             "tvmops");
   return status ? engine->last_error() : nullptr;

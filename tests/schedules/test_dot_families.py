@@ -1,4 +1,4 @@
-"""Every family against float64, between guard bands, with no framework and no dispatcher."""
+"""Every family of dot against float64, between guard bands, with no framework and no dispatcher."""
 
 import random
 
@@ -16,13 +16,15 @@ RAGGED = [(1, 1, 1), (1, 127, 523), (131, 1, 7), (67, 311, 1031), (134, 70, 258)
 FAMILIES = [
     pytest.param(family, id=family.name, marks=[pytest.mark.gpu] * (family.kind == "cuda"))
     for family in schedules.FAMILIES
+    if "dot" in family.operators
 ]
 
 
 def workload_of(sizes, dtype, flags):
     m, n, k = sizes
-    layout = GemmLayout.of(Workload("dot", (), dtype, flags))
-    return Workload("dot", (layout.a(m, k), layout.b(k, n)), dtype, flags)
+    options = tuple((flag, True) for flag in flags)
+    layout = GemmLayout.of(Workload("dot", (), dtype, options))
+    return Workload("dot", (layout.a(m, k), layout.b(k, n)), dtype, options)
 
 
 def check(family, choose_config, workloads, threads=(2,)):

@@ -6,7 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tvmops
-from tests.support import DTYPES, Front, assert_is_product, calls, exact_dot, log_a_race
+from tests.support import (
+    DTYPES,
+    Front,
+    assert_is_product,
+    calls,
+    exact_dot,
+    log_a_race,
+    needs_strides,
+    outline,
+)
 from tvmops import frameworks, schedules
 from tvmops.errors import TvmopsError
 from tvmops.runtime import modes
@@ -14,17 +23,6 @@ from tvmops.runtime import modes
 both_paths = pytest.mark.parametrize("mode", ["tuned", "fallback"])
 sizes = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 40])
 kept_axes = st.lists(sizes, max_size=2)
-
-
-def outline(front, array):
-    strides = getattr(array, "strides", None) if front.name == "numpy" else None
-    strides = array.stride() if front.name == "torch" else strides
-    return type(array), array.shape, array.dtype, strides, getattr(array, "ctx", None)
-
-
-def needs_strides(front):
-    if front.framework.name == "mxnet":
-        pytest.skip("MXNet's arrays have no strides")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,0 +1,51 @@
+"""Loops and hints for CPU kernels that are bound by memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm.tirx.script import builder as T
+
+from tvmops.schedules.script import divide, variable
+
+_ELEMENTS_PER_TASK = 1 << 14  # below which waking a thread does not pay
+_LINE_BYTES = 64
+_RUN = 32
+
+
+def share_out(elements: Any) -> None:
+    """Tell the launcher how many tasks are worth making."""
+    T.evaluate(T.call_extern("int64", "tvmops_limit_tasks", divide(elements, _ELEMENTS_PER_TASK)))
+
+
+def for_steps(count: Any, visit: Callable[[Any], None], pause: Callable[[], None] | None) -> None:
+    """If `pause` is given, it is called after each short run of steps."""
+    if pause is None:
+        with T.serial(count) as step:
+            visit(step)
+        return
+    with T.serial(divide(count + _RUN - 1, _RUN)) as run:
+        with T.serial(variable(T.min(count - run * _RUN, _RUN))) as step:
+            visit(run * _RUN + step)
+        pause()
+
+
+def for_vectors(
+    begin: Any,
+    end: Any,
+    widths: Sequence[int],
+    visit: Callable[[Any, int], None],
+    pause: Callable[[], None] | None = None,
+) -> None:
+    """Cover the range with as many of the widest vectors as fit, then with narrower ones."""
+    width, *narrower = widths
+    count = variable(divide(end - begin, width))
+    for_steps(count, lambda step: visit(begin + step * width, width), pause)
+    if narrower:
+        for_vectors(variable(begin + count * width), end, narrower, visit)
+
+
+def prefetch(buffer: Any, start: Any, count: int, for_writing: bool) -> None:
+    """It is harmless outside the buffer."""
+    for offset in range(0, count, _LINE_BYTES // buffer.dtype.itemsize):
+        address = T.address_of(buffer[start + offset])
+        T.evaluate(T.call_intrin("void", "tirx.prefetch", address, int(for_writing), 2, 1))

@@ -1,0 +1,43 @@
+"""Launching the GPU kernels that are bound by memory."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tvm.tirx.script import builder as T
+
+_REGISTERS, _MOST_THREADS = 1 << 16, 1536  # of a multiprocessor, on every GPU since sm_80
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """From Hopper on, each kernel's launch overlaps the end of the one before it."""
+
+    overlaps: bool
+
+    @staticmethod
+    def for_function(capability: int) -> "Launcher":
+        if capability >= 90:
+            T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
+        return Launcher(capability >= 90)
+
+    @contextlib.contextmanager
+    def kernel(
+        self, blocks: Any, threads: int, cluster: int = 1, registers: int | None = None
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yields the block's index and the thread's. A thread may be held to about `registers`."""
+        with T.attr(0, "tirx.device_entry", True), contextlib.ExitStack() as limit:
+            if registers:
+                resident = max(1, min(_MOST_THREADS, _REGISTERS // registers) // threads)
+                limit.enter_context(T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", resident))
+            block = T.cta_id([T.Cast("int32", blocks)])
+            if cluster > 1:
+                T.cta_id_in_cluster([cluster])
+            thread = T.thread_id([threads])
+            if cluster > 1:  # `Team` waits for this, to know that the others have started
+                T.evaluate(T.ptx.barrier.cluster.arrive.relaxed())
+            if self.overlaps:
+                T.evaluate(T.ptx.griddepcontrol.wait())
+                T.evaluate(T.ptx.griddepcontrol.launch_dependents())
+            yield block, thread

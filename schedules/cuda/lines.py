@@ -1,0 +1,205 @@
+"""softmax, the normalisations and sum on a GPU. A block holds its tile in registers."""
+
+import functools
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvmops.device import Device
+from tvmops.ops.formula import Formula
+from tvmops.ops.lines import Geometry
+from tvmops.schedules.cuda.line_tiling import Access, Tiling
+from tvmops.schedules.lines import LineFamily, lines_of
+from tvmops.workload import ITEM_BYTES, Workload
+
+_WORKING_REGISTERS = 28
+_OVERHANG = 1 << 22  # no tile's offsets reach further past the array
+
+
+@dataclass(frozen=True)
+class Variant:
+    formula: Formula
+    dtype: str
+    index: str
+    pool: int
+    access: Access
+    crossed_access: Access | None
+    capacity: int = 0  # for whole lines: the most vectors along one
+
+
+@dataclass(frozen=True)
+class WholeConfig:
+    threads: int
+    across: int
+    cluster: int  # blocks that share the lines
+    narrowing: int  # of vectors across columns; narrow ones leave a thread fewer lines to reduce
+    lean: int  # whether a thread gets few registers besides those of its vectors
+
+
+@dataclass(frozen=True)
+class SplitConfig:
+    threads: int
+    across: int
+    depth: int
+
+
+class _CudaLines(LineFamily[Variant, Any]):
+    revision = 1
+    kind = "cuda"
+    pipeline = "tirx"
+
+    @abstractmethod
+    def tiling(self, config: Any, variant: Variant) -> Tiling: ...
+
+    def tilings(self, config: Any, variant: Variant) -> tuple[Tiling, Tiling]:
+        crossed = Tiling(variant.crossed_access or variant.access, 256, 8, 4, is_split=True)
+        return self.tiling(config, variant), crossed
+
+    def variant(self, workload: Workload, device: Device) -> Variant | None:
+        if not self.takes(workload):
+            return None
+        lines = lines_of(workload)
+        formula, geometry, dtype = lines.formula, lines.geometry, lines.dtype
+        needs_crossing = formula.parameter_gradients and not formula.per_channel
+        crossed = Access.of(geometry.crossed(), dtype) if needs_crossing else None
+        # The statistics of lines of one element have twice as many numbers as the array.
+        index = "int32" if 2 * math.prod(geometry.shape) + _OVERHANG < 2**31 else "int64"
+        return Variant(formula, dtype, index, geometry.pool, Access.of(geometry, dtype), crossed)
+
+    def default(self, workload: Workload, device: Device) -> Any:
+        variant, geometry = self.variant(workload, device), lines_of(workload).geometry
+        assert variant
+
+        def awkwardness(config: Any) -> float:
+            return _awkwardness(_describe(self.tiling(config, variant), variant, geometry, device))
+
+        ranked = sorted(_fitting(self, variant, device), key=awkwardness)
+        return next((each for each in ranked if self.suits(each, variant, workload)), ranked[0])
+
+    def features(self, config: Any, workload: Workload, device: Device) -> dict[str, float]:
+        variant = self.variant(workload, device)
+        assert variant
+        return _describe(self.tiling(config, variant), variant, lines_of(workload).geometry, device)
+
+    def alignment(self, workload: Workload, variant: Variant) -> int:
+        return 16
+
+    def prim_func(self, config: Any, variant: Variant, device: Device) -> Any:
+        from tvmops.schedules.cuda.lines_kernel import line_kernel
+
+        return line_kernel(variant, self.tilings(config, variant), device.capability)
+
+
+class WholeLines(_CudaLines):
+    """One kernel, in which a block or a cluster reads its lines once."""
+
+    name = "cuda.whole_lines"
+    config_type = WholeConfig
+    choices = {
+        "threads": (128, 256, 512, 1024),
+        "across": (1, 2, 4, 8, 16, 32, 64),
+        "cluster": (1, 2, 4, 8),
+        "narrowing": (1, 2, 4),
+        "lean": (0, 1),
+    }
+
+    def variant(self, workload: Workload, device: Device) -> Variant | None:
+        if not (variant := super().variant(workload, device)):
+            return None
+        sized = replace(variant, capacity=_capacity(lines_of(workload).geometry, variant.access))
+        return sized if _fitting(self, sized, device) else None
+
+    def tiling(self, config: WholeConfig, variant: Variant) -> Tiling:
+        formula, access = variant.formula, variant.access
+        depth = math.ceil(variant.capacity / (config.threads // config.across * config.cluster))
+        # Two steps of gamma and beta are held at a time, and ragged rows fetch them in pairs.
+        vectors = depth * len(formula.inputs) + (2 + access.is_ragged) * len(formula.parameters)
+        return Tiling(
+            Access(access.rows, max(1, access.vector // config.narrowing), access.is_ragged),
+            config.threads,
+            config.across,
+            depth,
+            is_split=False,
+            cluster=config.cluster,
+            registers=_WORKING_REGISTERS + 4 * vectors if config.lean else None,
+        )
+
+    def fits(self, config: WholeConfig, variant: Variant, device: Device) -> bool:
+        formula, access = variant.formula, variant.access
+        if (
+            (config.cluster > 1 and device.capability < 90)
+            or config.narrowing > (1 if access.rows else access.vector)
+            or (
+                config.lean and (formula.per_channel or formula.reads_statistics or not access.rows)
+            )
+        ):
+            return False
+        tiling = self.tiling(config, variant)
+        # Only the narrowest teams may be mostly idle, for lines that are shorter still.
+        is_narrowest = (config.threads, config.cluster) == (128, 1) and config.across >= 32
+        is_busy = tiling.along * config.cluster < 2 * variant.capacity
+        return (is_busy or is_narrowest) and tiling.is_possible(formula, variant.pool)
+
+
+class SplitLines(_CudaLines):
+    """Three kernels: reduce each part, merge the parts' states, and read again to write."""
+
+    name = "cuda.split_lines"
+    config_type = SplitConfig
+    choices = {"threads": (128, 256, 512), "across": (1, 4, 8, 16, 32), "depth": (2, 4, 8, 16)}
+
+    def tiling(self, config: SplitConfig, variant: Variant) -> Tiling:
+        return Tiling(variant.access, config.threads, config.across, config.depth, is_split=True)
+
+    def fits(self, config: SplitConfig, variant: Variant, device: Device) -> bool:
+        # Many rows to a block would only shorten their runs of memory.
+        is_sensible = config.across <= 8 or not variant.access.rows
+        return is_sensible and self.tiling(config, variant).is_possible(
+            variant.formula, variant.pool
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _fitting(family: _CudaLines, variant: Variant, device: Device) -> list[Any]:
+    return [config for config in family.configs if family.fits(config, variant, device)]
+
+
+def _capacity(geometry: Geometry, access: Access) -> int:
+    """Rounded up to three significant bits, so that neighbouring lengths share their kernels."""
+    vectors = max(1, geometry.length // access.vector if access.rows else geometry.length)
+    unit = 1 << max(0, vectors.bit_length() - 3)
+    return math.ceil(vectors / unit) * unit
+
+
+def _describe(
+    tiling: Tiling, variant: Variant, geometry: Geometry, device: Device
+) -> dict[str, float]:
+    vector_bytes = tiling.access.vector * ITEM_BYTES[variant.dtype]
+    blocks = max(1, tiling.blocks(geometry))
+    held = blocks * tiling.threads * tiling.depth * tiling.access.vector
+    return {
+        "block_threads": tiling.threads,
+        "blocks_together": tiling.cluster,
+        "bytes_held": tiling.depth * len(variant.formula.inputs) * vector_bytes,
+        "lines_held": tiling.team(tiling.merged(geometry.pool))[1],
+        "run_bytes": vector_bytes * (tiling.along if geometry.rows else tiling.across),
+        "waves": blocks / device.multiprocessors,
+        "useful_share": max(1, math.prod(geometry.shape)) / held,
+        "copies_held": 1 if tiling.registers else 2,
+    }
+
+
+def _awkwardness(features: dict[str, float]) -> float:
+    """How far a tiling is from those that did well on an H100, in weighted factors of two."""
+    log = {name: math.log2(value) for name, value in features.items()}
+    return (
+        0.6 * abs(log["bytes_held"] - 6.4)
+        + 0.3 * abs(log["block_threads"] - 7.8)
+        + 0.4 * log["blocks_together"]
+        + 0.3 * log["lines_held"]
+        + 0.5 * log["copies_held"]
+        + 0.5 * max(0, 6.5 - log["run_bytes"])
+        + 0.6 * max(0, -log["waves"])
+        - 2.0 * log["useful_share"]
+    )

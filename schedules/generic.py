@@ -1,0 +1,70 @@
+"""Compute definitions with the plainest of schedules: one loop nest, or kernel, for each stage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvmops.device import Device
+from tvmops.ops import OPERATORS
+from tvmops.ops.operator import Definition, Operand
+from tvmops.schedules.family import Family
+from tvmops.workload import Workload
+
+
+@dataclass(frozen=True)
+class Config:
+    tile: int  # results in one CPU task, or threads in one GPU block
+
+
+class _Generic(Family[Definition, Config]):
+    revision = 1
+    operators = [name for name, operator in OPERATORS.items() if operator.is_memory_bound]
+    config_type = Config
+    choices = {"tile": (256,)}
+
+    def variant(self, workload: Workload, device: Device) -> Definition | None:
+        return OPERATORS[workload.operator].definition(workload, "int64")
+
+    def fits(self, config: Config, variant: Definition, device: Device) -> bool:
+        return True
+
+    def default(self, workload: Workload, device: Device) -> Config:
+        return Config(tile=256)
+
+    def workspaces(
+        self, config: Config, variant: Definition, workload: Workload
+    ) -> tuple[Operand, ...]:
+        return OPERATORS[workload.operator].intermediates(workload)
+
+    def prim_func(self, config: Config, variant: Definition, device: Device) -> Any:
+        from tvm.s_tir import Schedule
+
+        schedule = Schedule(variant.prim_func())
+        for stage in schedule.get_child_blocks(schedule.get_sblock("root")):
+            loops, axes = schedule.get_loops(stage), schedule.get(stage).iter_vars
+            kept = sum(axis.iter_type == axis.DataPar for axis in axes)
+            self.schedule_stage(schedule, schedule.fuse(*loops[:kept]), loops[kept:], config.tile)
+        return schedule.mod["main"]
+
+    def schedule_stage(self, schedule: Any, results: Any, reduced: list[Any], tile: int) -> None:
+        raise NotImplementedError
+
+
+class GenericCpu(_Generic):
+    name = "cpu.generic"
+    kind = "cpu"
+
+    def schedule_stage(self, schedule: Any, results: Any, reduced: list[Any], tile: int) -> None:
+        schedule.parallel(results if reduced else schedule.split(results, [None, tile])[0])
+
+
+class GenericCuda(_Generic):
+    name = "cuda.generic"
+    kind = "cuda"
+
+    def schedule_stage(self, schedule: Any, results: Any, reduced: list[Any], tile: int) -> None:
+        """A block shares one reduction, or has a thread for each of its results."""
+        steps, threads = schedule.split(
+            schedule.fuse(*reduced) if reduced else results, [None, tile]
+        )
+        schedule.bind(results if reduced else steps, "blockIdx.x")
+        schedule.bind(threads, "threadIdx.x")

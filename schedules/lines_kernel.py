@@ -1,0 +1,228 @@
+"""The steps of every fast kernel on lines, for any formula and either kind of processor.
+
+A `Machine` spreads tiles over threads, and a `Tile` knows its elements. Their values may be
+vectors; those that this module indexes memory with are scalars.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tvm.tirx.script import builder as T
+
+from tvmops.ops.formula import Element, Group, Math, State, Value, add_up
+from tvmops.ops.lines import Geometry, Lines
+from tvmops.ops.operator import Operand
+from tvmops.schedules.lines import Scratch, Tiling
+from tvmops.schedules.script import divide, flat_arguments, store
+
+Combine = Callable[[Math, Group], State]
+#: A scalar for each line, from its slab and its place in the slab.
+ByLine = Callable[[Any, Any], Value]
+#: `keep(values, save)` has one thread call `save(slab, line, scalars)` for each reduced line.
+Keep = Callable[[State, Callable[[Any, Any, State], None]], None]
+
+
+@dataclass(frozen=True)
+class View:
+    """A formula's inputs, by what their index follows."""
+
+    geometry: Geometry
+    by_element: dict[str, Any]
+    by_line: dict[str, ByLine]
+    by_position: dict[str, tuple[Any, Callable[[Any], Any]]]  # a buffer, and a slab's start in it
+
+
+class Tile(Protocol):
+    m: Math
+    part: Any
+
+    def reduce(
+        self,
+        combine: Combine,
+        term: Callable[[Math, Element], State],
+        then: Callable[[State, Keep], None],
+        pooled: bool,
+    ) -> None:
+        """Combine the terms of each line's elements, or of each set of merged lines."""
+
+    def per_line(self, value: ByLine) -> Value: ...
+
+    def write(self, buffer: Any, value: Callable[[Element], Value]) -> None: ...
+
+
+class Machine(Protocol):
+    def for_tiles(
+        self, view: View, tiling: Any, visit: Callable[[Tile], None], backwards: bool = False
+    ) -> None: ...
+
+    def merge(
+        self,
+        items: Any,
+        members: Any,
+        state: Callable[[Any], State],
+        combine: Combine,
+        then: Callable[[Math, Any, State], None],
+    ) -> None:
+        """Combine each item's `members` consecutive states, and call `then(m, item, state)`."""
+
+
+class LineKernel:
+    """Making one declares the function's arguments, and `emit` writes its body."""
+
+    def __init__(
+        self, lines: Lines, tilings: tuple[Tiling, Tiling], alignment: int, index: str
+    ) -> None:
+        self._formula, self._geometry = lines.formula, lines.geometry
+        self._scratch = Scratch(lines.formula, lines.geometry, *tilings)
+        sizes = self._scratch.sizes()
+        self._starts = dict(zip(sizes, itertools.accumulate([0, *sizes.values()]), strict=False))
+        scratch = [Operand("scratch", (T.Var("size", index),), "float32")] if sizes else []
+        operands = [*lines.inputs, *lines.outputs, *scratch]
+        self._arrays = flat_arguments(operands, alignment, lines.formula.has_scalar)
+        self._groups = self._geometry.outer * self._geometry.groups
+        self.scalar = self._arrays.get("scalar")
+        self.output = self._arrays.get(lines.formula.output or "")
+        self.count = T.Cast("float32", self._geometry.pool * self._geometry.length)
+
+    def emit(self, machine: Machine) -> None:
+        formula, scratch, view = self._formula, self._scratch, self._view()
+        if not scratch.tiling.is_split:
+            machine.for_tiles(view, scratch.tiling, self._whole_lines)
+        else:
+            machine.for_tiles(view, scratch.tiling, self._reduce_parts)
+            members = scratch.states_per_group
+            states = self._reader("states", formula.state_size, self._groups * members)
+            machine.merge(self._groups, members, states, formula.combine, self._summarise)
+            if formula.output:
+                # What the first pass read last is still in the cache.
+                machine.for_tiles(view, scratch.tiling, self._write_parts, backwards=True)
+        if formula.parameter_gradients:
+            self._finish_parameter_gradients(machine)
+
+    def _whole_lines(self, tile: Tile) -> None:
+        def finish(state: State, keep: Keep) -> None:
+            summary = self._formula.summary(tile.m, state)
+            if self._formula.summary_output:
+                keep(summary, lambda slab, line, own: self._save(self._group_of(slab, line), own))
+            if self._formula.output:
+                self._write(tile, summary)
+
+        tile.reduce(self._formula.combine, self._formula.term, finish, pooled=True)
+        if self._formula.per_channel:
+            self._sum_by_parameter(tile)
+
+    def _reduce_parts(self, tile: Tile) -> None:
+        geometry, tiling = self._geometry, self._scratch.tiling
+
+        def save(slab: Any, line: Any, state: State) -> None:
+            lines = divide(slab * geometry.width + line, tiling.merged(geometry.pool))
+            index = lines * tiling.parts(geometry.length) + tile.part
+            self._put("states", self._groups * self._scratch.states_per_group, index, state)
+
+        formula = self._formula
+        tile.reduce(
+            formula.combine, formula.term, lambda state, keep: keep(state, save), pooled=True
+        )
+
+    def _summarise(self, m: Math, group: Any, state: State) -> None:
+        summary = self._formula.summary(m, state)
+        if self._formula.summary_output:
+            self._save(group, summary)
+        if self._formula.output:
+            self._put("summaries", self._groups, group, summary)
+
+    def _write_parts(self, tile: Tile) -> None:
+        read = self._reader("summaries", self._formula.summary_size, self._groups)
+
+        def field(which: int, slab: Any, line: Any) -> Value:
+            return read(self._group_of(slab, line))[which]
+
+        fields = range(self._formula.summary_size)
+        self._write(tile, tuple(tile.per_line(functools.partial(field, each)) for each in fields))
+        if self._formula.per_channel:
+            self._sum_by_parameter(tile)
+
+    def _write(self, tile: Tile, summary: State) -> None:
+        formula = self._formula
+        assert formula.output
+        tile.write(self._arrays[formula.output], lambda at: formula.result(tile.m, at, summary))
+
+    def _sum_by_parameter(self, tile: Tile) -> None:
+        (geometry, tiling), formula = self._scratch.by_parameter, self._formula
+
+        def save(slab: Any, line: Any, sums: State) -> None:
+            index = (line * geometry.outer + slab) * tiling.parts(geometry.length) + tile.part
+            self._put("sums", geometry.width * self._scratch.sums_per_parameter, index, sums)
+
+        if formula.parameter_gradients:
+            terms = formula.parameter_terms
+            tile.reduce(self._add_up, terms, lambda sums, keep: keep(sums, save), pooled=False)
+
+    def _finish_parameter_gradients(self, machine: Machine) -> None:
+        (geometry, tiling), names = self._scratch.by_parameter, self._formula.parameter_gradients
+        if not self._formula.per_channel:
+            machine.for_tiles(self._crossed_view(), tiling, self._sum_by_parameter, backwards=True)
+
+        def save(m: Math, parameter: Any, totals: State) -> None:
+            for name, total in zip(names, totals, strict=True):
+                store(self._arrays[name], parameter, total)
+
+        members = self._scratch.sums_per_parameter
+        sums = self._reader("sums", len(names), geometry.width * members)
+        machine.merge(geometry.width, members, sums, self._add_up, save)
+
+    def _add_up(self, m: Math, group: Group) -> State:
+        return add_up(group, len(self._formula.parameter_gradients))
+
+    def _view(self) -> View:
+        def saved(start: Any) -> ByLine:
+            return lambda slab, line: self._arrays["statistics"][start + self._group_of(slab, line)]
+
+        view = View(self._geometry, self._elements(), {}, {})
+        view.by_line.update({name: saved(start) for name, start in self._statistics().items()})
+        if self._formula.per_channel:
+            view.by_line.update(self._parameters_by_line())
+        else:
+            for name in self._formula.parameters:
+                view.by_position[name] = self._arrays[name], lambda slab: 0
+        return view
+
+    def _crossed_view(self) -> View:
+        def saved(start: Any) -> tuple[Any, Callable[[Any], Any]]:
+            return self._arrays["statistics"], lambda slab: start + slab * self._geometry.groups
+
+        by_position = {name: saved(start) for name, start in self._statistics().items()}
+        parameters = self._parameters_by_line()
+        return View(self._geometry.crossed(), self._elements(), parameters, by_position)
+
+    def _elements(self) -> dict[str, Any]:
+        return {name: self._arrays[name] for name in self._formula.inputs}
+
+    def _parameters_by_line(self) -> dict[str, ByLine]:
+        def read(buffer: Any) -> ByLine:
+            return lambda slab, line: buffer[line]
+
+        return {name: read(self._arrays[name]) for name in self._formula.parameters}
+
+    def _statistics(self) -> dict[str, Any]:
+        """Where each begins in the forward kernel's output."""
+        return {"mean": 0, "rstd": self._groups} if self._formula.reads_statistics else {}
+
+    def _group_of(self, slab: Any, line: Any) -> Any:
+        return slab * self._geometry.groups + divide(line, self._geometry.pool)
+
+    def _save(self, group: Any, summary: State) -> None:
+        assert self._formula.summary_output
+        for field, value in enumerate(summary):
+            store(self._arrays[self._formula.summary_output], field * self._groups + group, value)
+
+    def _put(self, section: str, stride: Any, index: Any, values: State) -> None:
+        for field, value in enumerate(values):
+            store(self._arrays["scratch"], self._starts[section] + field * stride + index, value)
+
+    def _reader(self, section: str, fields: int, stride: Any) -> Callable[[Any], State]:
+        scratch, start = self._arrays["scratch"], self._starts[section]
+        return lambda index: tuple(scratch[start + each * stride + index] for each in range(fields))

@@ -1,0 +1,86 @@
+"""Writing TIRx from plain Python, for kernels that are put together from parts."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from tvmops.device import Kind
+from tvmops.ops.lines_compute import constant
+from tvmops.ops.operator import Operand
+
+#: Of a variable that should live in a register. On a CPU, TVM would put a "local" one on the heap.
+_register_scope: ContextVar[str] = ContextVar("register_scope")
+
+
+def build(write_body: Callable[[], None], kind: Kind) -> Any:
+    _register_scope.set("local" if kind == "cuda" else "global")
+    with IRBuilder() as builder, T.prim_func(s_tir=kind == "cpu"):
+        write_body()
+    return builder.get()
+
+
+def flat_arguments(
+    operands: Sequence[Operand], alignment: int, has_scalar: bool = False
+) -> dict[str, Any]:
+    """Declare the function's arguments, and view each array as a vector."""
+    arrays = [
+        T.match_buffer(T.arg(name, T.handle()), shape, dtype, align=alignment)
+        for name, shape, dtype in operands
+    ]
+    scalars = {"scalar": T.arg("scalar", T.float32())} if has_scalar else {}
+    return scalars | {
+        each.name: T.decl_buffer((each.size,), each.dtype, data=array.data, align=alignment)
+        for each, array in zip(operands, arrays, strict=True)
+    }
+
+
+def variable(value: Any) -> Any:
+    """A value that is computed here, once. TVM would inline a `let`, and cancel roundings."""
+    value = constant(value)
+    if isinstance(value, int):
+        return value
+    dtype, lanes = value.ty.dtype.with_lanes(1), value.ty.dtype.lanes
+    cell = T.alloc_buffer((lanes,), dtype, scope=_register_scope.get())[consecutive(0, lanes)]
+    assign(cell, value)
+    return cell
+
+
+def assign(variable: Any, value: Any) -> None:
+    T.buffer_store(variable.source, value, list(variable.indices))
+
+
+def store(buffer: Any, index: Any, value: Any) -> None:
+    """Rounds the value to the buffer's dtype."""
+    value = constant(value)
+    lanes = f"x{value.ty.dtype.lanes}" if value.ty.dtype.lanes > 1 else ""
+    T.buffer_store(buffer, value.astype(f"{buffer.dtype}{lanes}"), [index])
+
+
+def widen(value: Any) -> Any:
+    lanes = value.ty.dtype.lanes
+    return value.astype(f"float32x{lanes}" if lanes > 1 else "float32")
+
+
+def consecutive(start: Any, count: int) -> Any:
+    """The index of a vector."""
+    start = T.int32(start) if isinstance(start, int) else start
+    return T.Ramp(start, T.IntImm(start.ty.dtype, 1), count) if count > 1 else start
+
+
+def divide(a: Any, b: Any) -> Any:
+    """Of numbers that are not negative, which TVM cannot know."""
+    return a // b if isinstance(a, int) and isinstance(b, int) else T.truncdiv(a, b)
+
+
+def remainder(a: Any, b: Any) -> Any:
+    return a % b if isinstance(a, int) and isinstance(b, int) else T.truncmod(a, b)
+
+
+@contextlib.contextmanager
+def when(condition: Any) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield

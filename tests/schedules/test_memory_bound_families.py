@@ -1,0 +1,147 @@
+"""The families of every operator but dot against float64, between guard bands.
+
+CUDA kernels run on a GPU if there is one, and always on an emulator.
+"""
+
+import contextlib
+import dataclasses
+import random
+
+import pytest
+
+from tests.schedules import emulator
+from tvmops import device, schedules
+from tvmops.ops import OPERATORS
+from tvmops.parsing import parse_workload
+from tvmops.runtime import compiler
+from tvmops.runtime.launch import Launch
+from tvmops.tuning import testbed
+from tvmops.worker import Worker
+
+WORKLOADS = [
+    "softmax 37x1000 float16",
+    "softmax 9x4099 bfloat16",
+    "softmax 3x50257 float32",
+    "softmax 131x7 float32",
+    "softmax 5x1 float16",
+    "softmax 3x257x24 bfloat16 axis=1",
+    "softmax 67x83 float32 axis=0",
+    "softmax 11x1031 float16 backward",
+    "softmax 2x70x36 float32 axis=1 backward",
+    "layernorm 67x768 float16",
+    "layernorm 5x20011 bfloat16 beta=none",
+    "layernorm 9x130 float32 gamma=none",
+    "layernorm 3x70x44 float16 axis=1",
+    "layernorm 301x264 bfloat16 backward",
+    "layernorm 7x1027 float32 beta=none backward",
+    "layernorm 2x37x131 float16 axis=1 backward",
+    "layernorm 9x64 float32 gamma=none beta=none backward",
+    "groupnorm 3x16x24x24 bfloat16 num_groups=4 activation=silu",
+    "groupnorm 2x30x17x19 float32 num_groups=3 activation=gelu",
+    "groupnorm 2x64x17x19 bfloat16 num_groups=16 channels_last activation=gelu_tanh",
+    "groupnorm 2x64x9x9 float16 num_groups=2 channels_last activation=relu",
+    "groupnorm 2x90x13x11 float16 num_groups=9 gamma=none channels_last",
+    "groupnorm 3x16x17x19 float16 num_groups=4 activation=gelu_tanh backward",
+    "groupnorm 3x12x5 float32 num_groups=2 gamma=none activation=gelu backward",
+    "groupnorm 2x32x20x20 bfloat16 num_groups=32 channels_last activation=silu backward",
+    "groupnorm 2x96x13x11 float32 num_groups=4 channels_last activation=relu backward",
+    "groupnorm 2x128x9x9 float16 num_groups=8 channels_last backward",
+    "sum 300007 float16",
+    "sum 41x1024 float32 axis=1",
+    "sum 2100x72 bfloat16 axis=0",
+    "add 10007 10007 float16",
+    "mul 3 3 float32",
+    "mul 7x1x9 8x9 bfloat16",
+    "copy 4099 bfloat16",
+]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with contextlib.closing(Worker()) as worker:
+        yield worker
+
+
+def candidates(workload, where, others):
+    """Each family's default, and some other configs."""
+    space = schedules.space(workload, where)
+    chosen = random.Random(str(workload)).sample(space, min(others, len(space)))
+    return list(dict.fromkeys(schedules.defaults(workload, where) + chosen))
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("text", WORKLOADS)
+def test_results_are_right_and_the_same_every_time(text, kind):
+    workload, where = parse_workload(text), device.find(kind, 0)
+    bed = testbed.Testbed(workload, where)
+    for candidate in candidates(workload, where, others=4 if kind == "cuda" else 1):
+        assert bed.verify(Launch(candidate, workload, threads=2)) < 0.005, candidate
+        first = [bytes(each) for each in bed.download_outputs()]
+        bed.verify(Launch(candidate, workload, threads=3))
+        assert [bytes(each) for each in bed.download_outputs()] == first, candidate
+    bed.memory.free_all()
+
+
+@pytest.mark.parametrize("text", WORKLOADS)
+def test_cuda_kernels_on_the_emulator(worker, text):
+    workload = parse_workload(text)
+    for candidate in candidates(workload, device.nominal_gpu(90), others=1):
+        if candidate.family.name != "cuda.generic":
+            assert worker.call(emulator.verify, candidate, workload) < 0.005, candidate
+
+
+@pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "softmax 1024x50257 float16",
+        "softmax 524289x4096 float16",
+        "layernorm 8192x4096 bfloat16 backward",
+        "groupnorm 8x128x64x64 bfloat16 num_groups=32 channels_last activation=silu",
+        "sum 4096x4096 float32 axis=0",
+        "add 4096 4096 bfloat16",
+    ],
+)
+def test_cuda_families_compile_for_each_architecture(worker, capability, text):
+    for candidate in schedules.defaults(parse_workload(text), device.nominal_gpu(capability)):
+        used = worker.call(compiler.inspect, candidate)
+        assert used.registers > 0
+        assert used.shared_bytes <= 48 * 1024
+
+
+@pytest.mark.parametrize("arch", ["x86-64", "x86-64-v3", "x86-64-v4", "neon"])
+def test_cpu_kernels_compute_exponentials_in_vectors(worker, arch):
+    cpu = dataclasses.replace(device.cpu(), arch=arch)
+    candidate = schedules.defaults(parse_workload("softmax 8x64 float32"), cpu)[0]
+    assembly = worker.call(compiler.assembly, candidate)
+    assert "expf" not in assembly
+    assert ("fmla" if arch == "neon" else "mulps") in assembly
+
+
+@pytest.mark.parametrize("where", [device.cpu(), *map(device.nominal_gpu, [80, 90])], ids=str)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "softmax 524288x128 float16",
+        "softmax 16x8388608 float16",
+        "softmax 64x21x65536 float16 axis=1",
+        "layernorm 8192x4096 float16 backward",
+        "layernorm 524288x128 float16 backward",
+        "groupnorm 8x128x512x512 bfloat16 num_groups=32 backward",
+        "groupnorm 8x32x512x512 bfloat16 num_groups=32 channels_last",
+        "groupnorm 1x128x512x512 bfloat16 num_groups=32 channels_last backward",
+        "sum 67108864 float16",
+    ],
+)
+def test_the_workspace_of_a_large_input_is_under_5_percent(text, where):
+    workload = parse_workload(text)
+    size = OPERATORS[workload.operator].inputs(workload)[0].nbytes
+    for each in schedules.space(workload, where):
+        workspaces = each.family.workspaces(each.config, each.variant, workload)
+        assert sum(array.nbytes for array in workspaces) < size / 20 or "generic" in str(each)
+
+
+@pytest.mark.parametrize("where", [device.cpu(), device.nominal_gpu(120)], ids=str)
+def test_the_number_of_rows_needs_few_binaries(where):
+    workloads = [parse_workload(f"softmax {rows}x1024 float16") for rows in range(1, 100_000, 997)]
+    assert len({schedules.defaults(workload, where)[0] for workload in workloads}) <= 3

@@ -1,0 +1,168 @@
+"""Each operator in MXNet's own functions, for arrays and symbols. A symbol has no shape."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from tvmops.frameworks.affine import with_gamma_and_beta
+from tvmops.frameworks.framework import Array, Call, Runner
+from tvmops.ops.activations import GELU_CUBIC, GELU_LINEAR
+
+NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
+
+_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+_GAMMA_IS_PER_GROUP = mx.__version__.startswith("1.")
+_ACTIVATIONS: dict[str | None, Callable[[Any, Array], Array]] = {
+    None: lambda front, z: z,
+    "relu": lambda front, z: front.relu(z),
+    "silu": lambda front, z: z * front.sigmoid(z),
+    "gelu": lambda front, z: z * (front.erf(z * math.sqrt(0.5)) * 0.5 + 0.5),
+    "gelu_tanh": lambda front, z: z * front.sigmoid(z * (z * z * GELU_CUBIC + GELU_LINEAR)),
+}
+
+
+def native(call: Call) -> Runner:
+    return _OPERATORS[call.operator.name](call)
+
+
+def cast(array: Array, dtype: str) -> Array:
+    if isinstance(array, mx.np.ndarray) and dtype == "bfloat16":  # which mx.np does not know
+        return cast(array.as_nd_ndarray(), dtype).as_np_ndarray()
+    return array.astype(_BFLOAT16 if dtype == "bfloat16" else dtype)
+
+
+def fill_with_zeros(array: Array) -> None:
+    if array.size:
+        mx.nd.zeros(array.shape, array.ctx).copyto(array.as_nd_ndarray())
+
+
+def _is_numpy_like(call: Call) -> bool:
+    return issubclass(call.array_type, NUMPY_LIKE)
+
+
+def _front(call: Call) -> Any:
+    return mx.nd if call.workload else mx.sym
+
+
+def _numpy_front(call: Call) -> Any:
+    return mx.np if call.workload else mx.sym.np
+
+
+def _dot(call: Call) -> Runner:
+    are_vectors = [len(shape) for shape in call.shapes] == [1, 1]  # nd.dot will not transpose these
+    flags = {name: True for name, value in call.options.items() if value and not are_vectors}
+    axes = [0 if "transpose_a" in flags else -1], [-1 if "transpose_b" in flags else 0]
+
+    def tensordot(a: Array, b: Array, out: Array = None) -> Array:
+        result = _numpy_front(call).tensordot(a, b, axes)
+        return result if out is None else result.copyto(out)
+
+    if not _is_numpy_like(call):
+        return functools.partial(_front(call).dot, **flags)
+    # np.dot sums over b's second last axis, which is the first only up to two axes.
+    return mx.np.dot if call.workload and not flags and len(call.shapes[1]) <= 2 else tensordot
+
+
+def _softmax(call: Call) -> Runner:
+    extensions = mx.npx if call.workload else mx.sym.npx
+    softmax = (extensions if _is_numpy_like(call) else _front(call)).softmax
+    given = {name: value for name, value in call.options.items() if value is not None}
+    return functools.partial(softmax, **given)
+
+
+def _layernorm(call: Call) -> Runner:
+    front, axis, eps = _front(call), call.options["axis"], call.options["eps"]
+
+    def run(x: Array, gamma: Array, beta: Array) -> Array:
+        return front.LayerNorm(x, *_both(call, x, axis, gamma, beta), axis=axis, eps=eps)
+
+    return _through_nd(call, with_gamma_and_beta(call, run))
+
+
+def _groupnorm(call: Call) -> Runner:
+    front, groups, eps = _front(call), call.options["num_groups"], call.options["eps"]
+    activate = _ACTIVATIONS[call.options["activation"]]
+    where = {"ctx": mx.Context("gpu" if call.kind == "cuda" else "cpu", call.index)}
+
+    def normalise(planes: Array, gamma: Array, beta: Array) -> Array:
+        if not _GAMMA_IS_PER_GROUP:
+            affine = _both(call, planes, 1, gamma, beta)
+            return front.GroupNorm(planes, *affine, num_groups=groups, eps=eps)
+        ones = (
+            front.ones((groups,), dtype=planes.dtype, **where)
+            if call.workload
+            else front.ones(groups)
+        )
+        result = front.GroupNorm(planes, ones, front.zeros_like(ones), num_groups=groups, eps=eps)
+        for apply, parameter in [(front.broadcast_mul, gamma), (front.broadcast_add, beta)]:
+            if parameter is not None:
+                result = apply(result, parameter.reshape((1, -1, 1)))
+        return result
+
+    def channels_first(x: Array, gamma: Array, beta: Array) -> Array:
+        planes = normalise(front.reshape(x, (0, 0, -1)), gamma, beta)
+        return front.reshape_like(activate(front, planes), x)
+
+    def channels_last(x: Array, gamma: Array, beta: Array) -> Array:
+        return front.swapaxes(channels_first(front.swapaxes(x, 1, -1), gamma, beta), 1, -1)
+
+    run = channels_first if call.options["layout"] == "NCHW" else channels_last
+    return _through_nd(call, with_gamma_and_beta(call, run))
+
+
+def _both(call: Call, x: Array, axis: int, gamma: Array, beta: Array) -> tuple[Array, Array]:
+    """MXNet's operators need gamma and beta."""
+    front = _front(call)
+    if gamma is None and beta is None:
+        if call.workload:
+            beta = front.zeros(x.shape[axis], x.ctx, x.dtype)
+        else:
+            beta = front.zeros_like(front.sum(x, axis=axis, exclude=True))
+    if gamma is None:
+        return front.ones_like(beta), beta
+    return gamma, front.zeros_like(gamma) if beta is None else beta
+
+
+def _through_nd(call: Call, run: Runner) -> Runner:
+    """mx.np lacks some operators, and its arrays are mx.nd's under another class."""
+
+    def converting(*arrays: Array) -> Array:
+        return run(*(array.as_nd_ndarray() for array in arrays)).as_np_ndarray()
+
+    return converting if _is_numpy_like(call) else run
+
+
+def _arithmetic(call: Call, numpy_name: str, name: str) -> Runner:
+    if _is_numpy_like(call):
+        run: Runner = getattr(_numpy_front(call), numpy_name)
+    else:
+        kind = "elemwise" if len(set(call.shapes)) == 1 else "broadcast"
+        run = getattr(_front(call), f"{kind}_{name}")
+    return run
+
+
+def _copy(call: Call) -> Runner:
+    if call.workload:
+        return lambda x: x.copy()
+    return _through_nd(call, mx.sym.identity)
+
+
+def _sum(call: Call) -> Runner:
+    front = _numpy_front(call) if _is_numpy_like(call) else _front(call)
+    return functools.partial(front.sum, axis=call.options["axis"])
+
+
+_OPERATORS: dict[str, Callable[[Call], Runner]] = {
+    "dot": _dot,
+    "softmax": _softmax,
+    "layernorm": _layernorm,
+    "groupnorm": _groupnorm,
+    "add": lambda call: _arithmetic(call, "add", "add"),
+    "mul": lambda call: _arithmetic(call, "multiply", "mul"),
+    "copy": _copy,
+    "sum": _sum,
+}

@@ -1,0 +1,49 @@
+"""A forward and a backward kernel as one node of PyTorch's autograd."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tvmops.frameworks import torch_operators
+from tvmops.frameworks.framework import Array, Call, Runner
+
+if TYPE_CHECKING:
+    from tvmops.runtime.training import Training
+
+
+def differentiable(call: Call, training: Training) -> Runner:
+    return functools.partial(_Kernels.apply, call, training)
+
+
+class _Kernels(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, training: Training, *arrays: Array) -> Array:
+        result, saved = training.forward(arrays)
+        ctx.call, ctx.training = call, training
+        ctx.save_for_backward(*saved.values())
+        ctx.names = tuple(saved)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, dy: Array) -> tuple[Array, ...]:
+        saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        # A second derivative must see through this step, and so must a batch of gradients.
+        if torch.is_grad_enabled() or not torch._C._has_storage(dy):
+            return None, None, *_by_pytorch(ctx.call, saved, dy)
+        return None, None, *ctx.training.backward(saved, dy)
+
+
+def _by_pytorch(call: Call, saved: dict[str, Array], dy: Array) -> list[Array]:
+    if call.operator.name == "softmax":  # which saves its result, not its input
+        y, (scale,) = saved["y"], call.operator.scalars(call.options)
+        return [y * (dy - (y * dy).sum(call.options["axis"], keepdim=True)) * scale]
+    is_recording = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view each, because one tensor may be both gamma and beta.
+        arrays = [saved[name].view_as(saved[name]) for name in call.names]
+        arrays = [each if each.requires_grad else each.detach().requires_grad_() for each in arrays]
+        result = torch_operators.native(call)(*arrays)
+    return list(torch.autograd.grad(result, arrays, dy, create_graph=is_recording))

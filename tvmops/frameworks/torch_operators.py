@@ -1,0 +1,91 @@
+"""Each operator in PyTorch's own functions."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.nn import functional
+
+from tvmops.frameworks.affine import with_gamma_and_beta
+from tvmops.frameworks.framework import Array, Call, Runner
+from tvmops.frameworks.matrices import dot_of_matrices
+
+#: By the number of axes.
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+_ACTIVATIONS: dict[str, Runner] = {
+    "relu": torch.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
+
+
+def native(call: Call) -> Runner:
+    return _OPERATORS[call.operator.name](call)
+
+
+def _softmax(call: Call) -> Runner:
+    axis, temperature = call.options["axis"], call.options["temperature"]
+    if temperature is None:
+        return _in_format(call, lambda x: torch.softmax(x, axis))
+    return _in_format(call, lambda x: torch.softmax(x / temperature, axis))
+
+
+def _layernorm(call: Call) -> Runner:
+    (shape, *_), axis, eps = call.shapes, call.options["axis"], call.options["eps"]
+    size = [shape[axis]]
+
+    def along_last(x: Array, gamma: Array, beta: Array) -> Array:
+        return torch.layer_norm(x, size, gamma, beta, eps)
+
+    def along_other(x: Array, gamma: Array, beta: Array) -> Array:
+        return along_last(x.movedim(axis, -1), gamma, beta).movedim(-1, axis)
+
+    if axis in (-1, len(shape) - 1):
+        return _in_format(call, with_gamma_and_beta(call, along_last))
+    return _in_format(call, with_gamma_and_beta(call, along_other), always=True)
+
+
+def _groupnorm(call: Call) -> Runner:
+    groups, eps = call.options["num_groups"], call.options["eps"]
+    activate = _ACTIVATIONS.get(call.options["activation"])
+
+    def channels_first(x: Array, gamma: Array, beta: Array) -> Array:
+        if gamma is None and beta is not None:
+            gamma = torch.ones_like(beta)  # PyTorch's backward fails on beta alone
+        result = torch.group_norm(x, groups, gamma, beta, eps)
+        return activate(result) if activate else result
+
+    def channels_last(x: Array, gamma: Array, beta: Array) -> Array:
+        return channels_first(x.movedim(-1, 1), gamma, beta).movedim(1, -1)
+
+    if call.options["layout"] == "NCHW":
+        return _in_format(call, with_gamma_and_beta(call, channels_first))
+    return _in_format(call, with_gamma_and_beta(call, channels_last), always=True)
+
+
+def _sum(call: Call) -> Runner:
+    axis = call.options["axis"]
+    return torch.sum if axis is None else _in_format(call, lambda x: torch.sum(x, axis))
+
+
+def _in_format(call: Call, run: Runner, always: bool = False) -> Runner:
+    """Give the result a kernel's strides: channels-last if the input is, else contiguous."""
+    if call.order == "contiguous" and not always:
+        return run
+    is_channels_last = call.order == "channels_last"
+    form = CHANNELS_LAST[len(call.result_shape)] if is_channels_last else torch.contiguous_format
+    return lambda *arrays: run(*arrays).contiguous(memory_format=form)
+
+
+_OPERATORS: dict[str, Callable[[Call], Runner]] = {
+    "dot": lambda call: dot_of_matrices(call, torch.mm),
+    "softmax": _softmax,
+    "layernorm": _layernorm,
+    "groupnorm": _groupnorm,
+    "add": lambda call: torch.add,
+    "mul": lambda call: torch.mul,
+    "copy": lambda call: torch.clone,
+    "sum": _sum,
+}

@@ -1,0 +1,105 @@
+"""The arithmetic of an operator that reduces lines of an array, written once.
+
+A formula says what each element adds to its line, how such terms combine, and what becomes of the
+element afterwards. It does not know what its values are: they are NumPy arrays in the float64
+reference, tensors in the compute definition, and registers in the kernels.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+Value = Any
+State = tuple[Value, ...]
+#: One element's operands, by name, in float32.
+Element = Mapping[str, Value]
+
+#: The maximum of nothing. It is finite, so that subtracting it from -inf gives no NaN.
+LOWEST = -3.4028234663852886e38
+
+
+class Math(Protocol):
+    """Functions on values, and the two numbers that a whole call shares."""
+
+    scalar: Value  # eps, or the inverse temperature
+    count: Value  # the elements that one reduction covers
+
+    def exp(self, x: Value) -> Value: ...
+    def erf(self, x: Value) -> Value: ...
+    def rsqrt(self, x: Value) -> Value: ...
+    def reciprocal(self, x: Value) -> Value: ...
+    def maximum(self, a: Value, b: Value) -> Value: ...
+    def if_positive(self, x: Value, then: Value, otherwise: Value) -> Value:
+        """NaN counts as positive."""
+
+
+class Group(Protocol):
+    """Some states: those of a thread's elements, of a block's warps, or of a line's parts."""
+
+    def sum(self, *terms: Callable[..., Value]) -> State:
+        """One pass, that sums each `term(*state)`."""
+
+    def max(self, term: Callable[..., Value]) -> Value: ...
+
+
+class Formula(ABC):
+    """Subclasses are frozen dataclasses."""
+
+    #: Inputs and the output that have a value for every element.
+    inputs: tuple[str, ...] = ("x",)
+    output: str | None = "y"
+    #: The output that receives each line's summary, if one does.
+    summary_output: str | None = None
+    #: Whether elements see the `mean` and `rstd` that the forward kernel saved.
+    reads_statistics = False
+    #: Whether `parameters` run across the lines, or else along them.
+    per_channel = False
+    has_scalar = True
+    #: Whether the one exponential in `result` repeats that of `combine`, so it may be reused.
+    repeats_exponential = False
+
+    state_size: int
+    summary_size: int
+    #: How many values `combine` asks of its group, in all.
+    reductions: int
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def parameter_gradients(self) -> tuple[str, ...]:
+        return ()
+
+    @abstractmethod
+    def term(self, m: Math, at: Element) -> State:
+        """The state of a group that holds only this element."""
+
+    def combine(self, m: Math, group: Group) -> State:
+        """The state of the union of a group's members, which may be none."""
+        return add_up(group, self.state_size)
+
+    def summary(self, m: Math, state: State) -> State:
+        """What `result` needs of a whole line's state."""
+        return state
+
+    def result(self, m: Math, at: Element, summary: State) -> Value:
+        raise NotImplementedError
+
+    def parameter_terms(self, m: Math, at: Element) -> State:
+        """What the element adds to each of `parameter_gradients`."""
+        return ()
+
+    def magnitude(self, at: Element, summary: State) -> Value:
+        """The size of the values on the way to `result`, whose rounding it inherits."""
+        raise NotImplementedError
+
+    def summary_magnitude(self, at: Element, group: Group, summary: State) -> State:
+        raise NotImplementedError
+
+
+def add_up(group: Group, size: int) -> State:
+    def pick(position: int) -> Callable[..., Value]:
+        return lambda *state: state[position]
+
+    return group.sum(*map(pick, range(size)))

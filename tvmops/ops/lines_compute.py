@@ -1,0 +1,133 @@
+"""A formula as a TVM compute definition. Every reduction is a stage, and sums in float64."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import te, tirx
+
+from tvmops.ops.formula import LOWEST, Element, State, Value
+from tvmops.ops.lines import Geometry, Lines, LinesDefinition
+
+
+def constant(value: Value) -> Value:
+    return tirx.const(value, "float32") if isinstance(value, float) else value
+
+
+def like(model: Value, value: Value) -> Value:
+    """The value as an expression with as many lanes as the model."""
+    lanes, value = model.ty.dtype.lanes, constant(value)
+    return value if value.ty.dtype.lanes == lanes else tirx.Broadcast(value, lanes)
+
+
+@dataclass
+class ExactMath:
+    """On TVM's expressions, with the target's own library."""
+
+    scalar: Value
+    count: Value
+
+    def exp(self, x: Value) -> Value:
+        return tirx.exp(x)
+
+    def erf(self, x: Value) -> Value:
+        return tirx.erf(x)
+
+    def rsqrt(self, x: Value) -> Value:
+        return 1.0 / tirx.sqrt(x)
+
+    def reciprocal(self, x: Value) -> Value:
+        return 1.0 / x
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        return tirx.max(a, b)
+
+    def if_positive(self, x: Value, then: Value, otherwise: Value) -> Value:
+        return tirx.Select(x <= 0.0, like(x, otherwise), like(x, then))
+
+
+@dataclass
+class _Replay:
+    """A whole line as a group. It notes the reductions that are asked of it, and answers with the
+    stages that exist so far."""
+
+    totals: list[Any]
+    line: tuple[Any, Any]
+    asked: list[tuple[Any, Callable[..., Value]]] = field(default_factory=list)
+
+    def sum(self, *terms: Callable[..., Value]) -> State:
+        return tuple(self._answer(te.sum, term) for term in terms)
+
+    def max(self, term: Callable[..., Value]) -> Value:
+        return tirx.max(self._answer(te.max, term), LOWEST)
+
+    def _answer(self, reducer: Any, term: Callable[..., Value]) -> Value:
+        self.asked.append((reducer, term))
+        if len(self.asked) > len(self.totals):
+            return constant(1.0)
+        return self.totals[len(self.asked) - 1][self.line].astype("float32")
+
+
+def compute(definition: LinesDefinition) -> Any:
+    formula, dtype = definition.formula, definition.dtype
+    names = "outer", "groups", "pool", "length"
+    outer, groups, pool, length = (te.var(name, definition.index) for name in names)
+    geometry = Geometry(outer, groups, pool, length, definition.rows)
+    lines, scalar = Lines(formula, geometry, dtype), te.var("scalar", "float32")
+    inputs = {name: te.placeholder(shape, dtype, name) for name, shape, dtype in lines.inputs}
+    m = ExactMath(scalar, (pool * length).astype("float32"))
+
+    def element(slab: Any, group: Any, member: Any, position: Any) -> Element:
+        index = geometry.index(slab, group, member, position)
+        parameter = group * pool + member if formula.per_channel else position
+        at = {name: inputs[name][index] for name in formula.inputs}
+        at |= {name: inputs[name][parameter] for name in formula.parameters}
+        if formula.reads_statistics:
+            at["mean"], at["rstd"] = (inputs["statistics"][i, slab, group] for i in range(2))
+        return {name: value.astype("float32") for name, value in at.items()}
+
+    totals: list[Any] = []
+
+    def next_total(slab: Any, group: Any) -> Any:
+        formula.combine(m, replay := _Replay(totals, (slab, group)))
+        reducer, term = replay.asked[len(totals)]
+        within = te.reduce_axis((0, pool)), te.reduce_axis((0, length))
+        state = formula.term(m, element(slab, group, *(axis.var for axis in within)))
+        return reducer(constant(term(*state)).astype("float64"), within)
+
+    for stage in range(formula.reductions):
+        totals.append(te.compute((outer, groups), next_total, f"total{stage}"))
+
+    def summary(slab: Any, group: Any) -> State:
+        return formula.summary(m, formula.combine(m, _Replay(totals, (slab, group))))
+
+    def result(*index: Any) -> Value:
+        where = index if geometry.rows else (index[0], index[2], index[3], index[1])
+        return formula.result(m, element(*where), summary(*where[:2]))
+
+    def saved(which: Any, slab: Any, group: Any) -> Value:
+        fields = summary(slab, group)
+        return tirx.Select(which == 0, fields[0], fields[-1])
+
+    def parameter_sum(name: str, size: Any) -> Any:
+        which = formula.parameter_gradients.index(name)
+        slabs = te.reduce_axis((0, outer))
+        others = te.reduce_axis((0, length if formula.per_channel else groups))
+
+        def total(i: Any) -> Any:
+            by_channel = slabs, i // pool, i % pool, others
+            where = by_channel if formula.per_channel else (slabs, others, 0, i)
+            term = formula.parameter_terms(m, element(*where))[which]
+            return te.sum(term.astype("float64"), (slabs, others))
+
+        totals.append(te.compute((size,), total, f"total_{name}"))
+        return totals[-1]
+
+    def output(name: str, shape: Any, dtype: str) -> Any:
+        by_name = {formula.output: result, formula.summary_output: saved}
+        value = by_name.get(name) or parameter_sum(name, *shape)
+        return te.compute(shape, lambda *i: value(*i).astype("float32").astype(dtype), name)
+
+    outputs = [output(*each) for each in lines.outputs]
+    scalars = [scalar] if formula.has_scalar else []
+    return te.create_prim_func([*inputs.values(), *outputs, *totals, *scalars])

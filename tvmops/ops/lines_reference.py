@@ -1,0 +1,175 @@
+"""Formulas on NumPy's arrays, in float64: the reference for kernels, and NumPy's own operator."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvmops.ops import normalisation, sampling, softmax
+from tvmops.ops.formula import State, Value
+from tvmops.ops.lines import Lines
+from tvmops.ops.operator import Example, Expected
+from tvmops.workload import EPSILON
+
+Arrays = dict[str, NDArray[Any]]
+Window = tuple[slice, slice]  # some slabs, and some groups of each
+
+_SLACK = 64 * EPSILON["float32"]  # float32's roundings on the way, relative to a magnitude
+_KINK = 1e-3  # nearer to relu's kink than this, rounding decides the slope
+
+
+@dataclass
+class _Math:
+    scalar: Value
+    count: Value
+    exp = staticmethod(np.exp)
+    maximum = staticmethod(np.maximum)
+    reciprocal = staticmethod(np.reciprocal)
+
+    def erf(self, x: Value) -> Value:
+        from scipy.special import erf
+
+        return erf(x)
+
+    def rsqrt(self, x: Value) -> Value:
+        return x**-0.5
+
+    def if_positive(self, x: Value, then: Value, otherwise: Value) -> Value:
+        return np.where(x <= 0, otherwise, then)
+
+
+@dataclass
+class _Group:
+    members: State
+    shape: tuple[int, ...]
+
+    def sum(self, *terms: Callable[..., Value]) -> State:
+        return tuple(self._values(term).sum((2, 3), keepdims=True) for term in terms)
+
+    def max(self, term: Callable[..., Value]) -> Value:
+        return self._values(term).max((2, 3), keepdims=True, initial=-np.inf)
+
+    def _values(self, term: Callable[..., Value]) -> NDArray[Any]:
+        return np.broadcast_to(term(*self.members), self.shape)
+
+
+class _Evaluation:
+    """A formula on one window. Every value has the axes slab, group, member and position."""
+
+    def __init__(self, lines: Lines, inputs: Arrays, scalar: float, window: Window) -> None:
+        formula, geometry = lines.formula, lines.geometry
+        self.m = _Math(scalar, float(geometry.pool * geometry.length))
+        self.at = {
+            name: _view(lines, name, inputs[name], window).astype(np.float64, order="C")
+            for name in (*formula.inputs, *formula.parameters)
+        }
+        if formula.reads_statistics:
+            saved = _view(lines, "statistics", inputs["statistics"], window)
+            self.at["mean"], self.at["rstd"] = saved.astype(np.float64)
+        self.group = _Group(formula.term(self.m, self.at), self.at[formula.inputs[0]].shape)
+        self.summary = formula.summary(self.m, formula.combine(self.m, self.group))
+        if formula.output:
+            self.at[formula.output] = formula.result(self.m, self.at, self.summary)
+
+
+def evaluate(lines: Lines, inputs: Arrays, scalar: float) -> NDArray[Any]:
+    """A forward formula's result, in the shape of the kernel's operand."""
+    result = np.empty(lines.geometry.shape, lines.dtype)
+    with np.errstate(all="ignore"):
+        for window in _windows(lines) if result.size else []:
+            _view(lines, "y", result, window)[...] = _Evaluation(lines, inputs, scalar, window).at[
+                "y"
+            ]
+    return result
+
+
+def example(lines: Lines, scalar: float = 0.0) -> Example:
+    formula, inputs = lines.formula, _draw(lines, scalar)
+    outputs = {
+        each.name: Expected(np.zeros(each.shape), np.zeros(each.shape, np.float32))
+        for each in lines.outputs
+    }
+    # A kernel before this one may have rounded y the other way.
+    slack = _SLACK + 2 * EPSILON[lines.dtype] * ("y" in formula.inputs)
+    dtypes = {each.name: each.dtype for each in lines.outputs}
+
+    def expect(name: str, window: Window, exact: Value, magnitude: Value) -> None:
+        reference, tolerance = (_view(lines, name, each, window) for each in outputs[name])
+        reference[...] = exact
+        tolerance[...] = sampling.rounding(exact, dtypes[name]) + slack * magnitude
+
+    def solve(window: Window) -> list[tuple[Value, Value]]:
+        done = _Evaluation(lines, inputs, scalar, window)
+        at, summary = done.at, done.summary
+        if formula.output:
+            expect(formula.output, window, at[formula.output], formula.magnitude(at, summary))
+        if formula.summary_output:
+            magnitude = formula.summary_magnitude(at, done.group, summary)
+            expect(formula.summary_output, window, np.array(summary), np.array(magnitude))
+        others = (0, 3) if formula.per_channel else (0, 1, 2)
+        return [
+            (
+                term.sum(others, keepdims=True),
+                formula.magnitude(at, summary).sum(others, keepdims=True),
+            )
+            for term in formula.parameter_terms(done.m, at)
+        ]
+
+    windows = _windows(lines)
+    for window, sums in zip(windows, sampling.in_threads(solve, windows), strict=True):
+        for name, (total, magnitude) in zip(formula.parameter_gradients, sums, strict=True):
+            _view(lines, name, outputs[name].reference, window)[...] += total
+            _view(lines, name, outputs[name].tolerance, window)[...] += _SLACK / 32 * magnitude
+    for name in formula.parameter_gradients:
+        outputs[name].tolerance[...] += sampling.rounding(outputs[name].reference, lines.dtype)
+    return Example(inputs, outputs)
+
+
+def _draw(lines: Lines, scalar: float) -> Arrays:
+    """Random arguments. For a backward formula, also what the forward kernel would have saved."""
+    formula = lines.formula
+    if isinstance(formula, softmax.Backward):
+        forward = replace(lines, formula=softmax.Forward())
+    elif isinstance(formula, normalisation.Backward):
+        forward = replace(lines, formula=normalisation.Forward((), formula.per_channel, None))
+    else:
+        return {each.name: sampling.normal(each) for each in lines.inputs}
+    inputs = {each.name: sampling.normal(each) for each in {*forward.inputs, *lines.inputs}}
+    sampling.in_threads(functools.partial(_save, lines, forward, inputs, scalar), _windows(lines))
+    return inputs
+
+
+def _save(lines: Lines, forward: Lines, inputs: Arrays, scalar: float, window: Window) -> None:
+    done, formula = _Evaluation(forward, inputs, scalar, window), lines.formula
+    if not isinstance(formula, normalisation.Backward):
+        _view(lines, "y", inputs["y"], window)[...] = done.at["y"]
+        return
+    _view(lines, "statistics", inputs["statistics"], window)[...] = done.summary
+    if formula.activation == "relu":
+        z = formula.before_activation(_Evaluation(lines, inputs, scalar, window).at)
+        _view(lines, "dy", inputs["dy"], window)[np.abs(z) < _KINK] = 0
+
+
+def _windows(lines: Lines) -> list[Window]:
+    geometry = lines.geometry
+    groups = max(1, sampling.CHUNK // (geometry.pool * geometry.length))
+    slabs = max(1, groups // geometry.groups)
+    starts = itertools.product(range(0, geometry.outer, slabs), range(0, geometry.groups, groups))
+    return [(slice(slab, slab + slabs), slice(group, group + groups)) for slab, group in starts]
+
+
+def _view(lines: Lines, name: str, array: NDArray[Any], window: Window) -> NDArray[Any]:
+    """An operand's part in a window. Summaries get a leading axis."""
+    formula, geometry = lines.formula, lines.geometry
+    if name in ("statistics", formula.summary_output):
+        return array[:, *window, None, None]
+    if name not in (*formula.parameters, *formula.parameter_gradients):
+        whole = array.reshape(geometry.shape)
+        return (whole if geometry.rows else np.moveaxis(whole, 1, 3))[window]
+    if formula.per_channel:
+        return array.reshape(1, geometry.groups, geometry.pool, 1)[:, window[1]]
+    return array.reshape(1, 1, 1, geometry.length)
