@@ -1,5 +1,6 @@
 """Compute definitions with the plainest of schedules: one loop nest, or kernel, for each stage."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,8 +46,9 @@ class _Generic(Family[Definition, Config]):
             self.schedule_stage(schedule, schedule.fuse(*loops[:kept]), loops[kept:], config.tile)
         return schedule.mod["main"]
 
+    @abstractmethod
     def schedule_stage(self, schedule: Any, results: Any, reduced: list[Any], tile: int) -> None:
-        raise NotImplementedError
+        """`results` is the loop over a stage's elements, and `reduced` are the loops inside it."""
 
 
 class GenericCpu(_Generic):

@@ -101,7 +101,7 @@ class SplitLines(_CpuLines):
 
     name = "cpu.split_lines"
     config_type = SplitConfig
-    choices = {"vectors": (2, 4), "depth": (64, 256, 1024)}
+    choices = {"vectors": (2, 4, 8), "depth": (64, 256, 1024)}
 
     def fits(self, config: SplitConfig, variant: Variant, device: Device) -> bool:
         return True

@@ -21,6 +21,8 @@ Then = Callable[[State, Keep], None]
 #: Called in a loop with the index of some elements, their number and their operands.
 VisitElements = Callable[[Any, int, Element], None]
 
+_ROWS_AHEAD = 8  # the processor does not follow a strip of columns from page to page
+
 
 def line_kernel(variant: Variant, tilings: tuple[Tiling, Tiling]) -> Any:
     def body() -> None:
@@ -48,11 +50,11 @@ class _Cpu:
         self, view: View, tiling: Tiling, visit: Callable[[Tile], None], backwards: bool = False
     ) -> None:
         geometry = view.geometry
-        parts = tiling.parts(geometry.length)
+        parts, strips = tiling.parts(geometry.length), _count_strips(geometry.width, tiling.widths)
         if tiling.rows:
             per_slab = geometry.width if tiling.is_split else geometry.groups
         else:
-            per_slab = sum(_count_strips(geometry.width, tiling.widths))
+            per_slab = sum(strips.values())
         tasks = geometry.outer * parts * per_slab
         with T.parallel(tasks) as turn:
             task = variable(tasks - 1 - turn if backwards else turn)
@@ -61,9 +63,7 @@ class _Cpu:
                 return
             strip, rest = variable(remainder(task, per_slab)), variable(divide(task, per_slab))
             first_strip, first_line = 0, 0
-            for width, count in zip(
-                tiling.widths, _count_strips(geometry.width, tiling.widths), strict=True
-            ):
+            for width, count in strips.items():
                 with when(T.And(first_strip <= strip, strip < first_strip + count)):
                     line = first_line + (strip - first_strip) * width
                     where = divide(rest, parts), line, remainder(rest, parts)
@@ -91,12 +91,13 @@ class _Cpu:
             then(self.m, item, combine(self.m, VectorGroup(widths, sweep, is_one_line=True)))
 
 
+@dataclass
 class _KeptExponentials(VectorMath):
     """The result's memory holds the exponentials from the pass that sums them to the last one."""
 
     output: Any
-    index: Any
-    are_kept = False
+    index: Any = None  # of the elements at hand
+    are_kept: bool = False
 
     def exp(self, x: Value) -> Value:
         if self.are_kept:
@@ -108,14 +109,13 @@ class _KeptExponentials(VectorMath):
 
 class _Rows:
     def __init__(self, cpu: _Cpu, view: View, tiling: Tiling, lines: Any, part: Any) -> None:
-        self._view, self._tiling, self._output, geometry = view, tiling, cpu.output, view.geometry
+        self._view, self._tiling, geometry = view, tiling, view.geometry
         self._merged, self.part = tiling.merged(geometry.pool), variable(part)
         first = variable(lines * self._merged)
         self._slab = variable(divide(first, geometry.width))
         self._line = variable(remainder(first, geometry.width))
         self._range = _positions(tiling, self.part, geometry.length)
-        self._kept = _KeptExponentials(cpu.m.scalar, cpu.m.count)
-        self._kept.output = cpu.output
+        self._kept = _KeptExponentials(cpu.m.scalar, cpu.m.count, cpu.output)
         self.m: Math = self._kept if cpu.keeps_exponentials and not tiling.is_split else cpu.m
 
     def reduce(self, combine: Combine, term: Term, then: Then, pooled: bool) -> None:
@@ -198,7 +198,11 @@ class _Columns:
         return variable(lanes[consecutive(0, self._width)])
 
     def write(self, buffer: Any, value: Callable[[Element], Value]) -> None:
-        self._sweep(lambda index, width, at: store(buffer, consecutive(index, width), value(at)))
+        def write_vector(index: Any, width: int, at: Element) -> None:
+            store(buffer, consecutive(index, width), value(at))
+            prefetch(buffer, index + _ROWS_AHEAD * self._view.geometry.width, width, True)
+
+        self._sweep(write_vector)
 
     def _sweep(self, visit: VisitElements, pause: Pause = None) -> None:
         view, slab, (begin, end) = self._view, self._slab, self._range
@@ -211,6 +215,8 @@ class _Columns:
             for name, (buffer, begins) in view.by_position.items():
                 at[name] = widen(buffer[begins(slab) + position])
             visit(index, self._width, at | self._shared)
+            for buffer in view.by_element.values():
+                prefetch(buffer, index + _ROWS_AHEAD * view.geometry.width, self._width, False)
 
         for_steps(variable(end - begin), visit_position, pause)
 
@@ -221,7 +227,7 @@ def _positions(tiling: Tiling, part: Any, length: Any) -> tuple[Any, Any]:
     return variable(part * tiling.span), variable(T.min((part + 1) * tiling.span, length))
 
 
-def _count_strips(lines: Any, widths: Sequence[int]) -> list[Any]:
-    """Of each width."""
+def _count_strips(lines: Any, widths: Sequence[int]) -> dict[int, Any]:
+    """Of each width: the narrower ones cover what the wider leave."""
     left = [lines, *(remainder(lines, width) for width in widths)]
-    return [divide(*pair) for pair in zip(left, widths, strict=False)]
+    return {width: divide(count, width) for count, width in zip(left, widths, strict=False)}

@@ -83,9 +83,8 @@ class VectorGroup:
             """Halve the vector until one lane is left, and take in the narrower ones on the way."""
             while half := vector.ty.dtype.lanes // 2:
                 low, high = (vector.source[consecutive(start, half)] for start in (0, half))
-                vector = variable(
-                    join(join(low, high), total[half]) if half in narrower else join(low, high)
-                )
+                parts = [low, high, total[half]] if half in narrower else [low, high]
+                vector = variable(functools.reduce(join, parts))
             return vector
 
         self.sweep(add, pass_on)

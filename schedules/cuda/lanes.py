@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from tvm.tirx.script import builder as T
@@ -47,10 +48,11 @@ def spread(value: Value, count: int) -> list[Any]:
     return [values[lane * len(values) // count] for lane in range(count)]
 
 
+@dataclass
 class ScalarMath(ExactMath):
     """The special-function unit's results are within two ulps of float32."""
 
-    is_exact = True
+    is_exact: bool  # whether exp must be that good for large arguments too
 
     def exp(self, x: Value) -> Value:
         return T.exp(x) if self.is_exact else _approximate("ex2", x * math.log2(math.e))

@@ -24,7 +24,7 @@ class Access:
         widest = 16 // ITEM_BYTES[dtype]
         if not geometry.rows:
             return Access(False, math.gcd(widest, geometry.width))
-        if geometry.length % widest and geometry.length >= 16 * widest:
+        if geometry.length % widest and geometry.length >= 24 * widest:
             return Access(True, widest, is_ragged=True)
         return Access(True, math.gcd(widest, geometry.length))
 
@@ -60,10 +60,9 @@ class Tiling:
         """The bits of a thread's index that its team spans, and the states that each thread has."""
         if self.access.rows:
             return self.along * merged - 1, 1
-        vector = self.access.vector
-        return (self.threads - self.across) | (max(merged // vector, 1) - 1), max(
-            vector // merged, 1
-        )
+        neighbours = max(merged // self.access.vector, 1)
+        mask = (self.threads - self.across) | (neighbours - 1)
+        return mask, max(self.access.vector // merged, 1)
 
     def blocks(self, geometry: Geometry) -> Any:
         if self.access.rows:
@@ -83,7 +82,7 @@ class Tiling:
     def is_possible(self, formula: Formula, pool: int) -> bool:
         most_vectors = 8 if self.threads == 1024 else 16  # that leave a thread registers to work in
         return (
-            self.along >= (2 * self.access.vector if self.access.is_ragged else 1)
+            self.along >= (3 * self.access.vector if self.access.is_ragged else 1)
             and (self.is_split or self.merged(pool) == pool)
             and self.depth * len(formula.inputs) <= most_vectors
             and self.shared_bytes(formula, pool) <= _SHARED_BYTES

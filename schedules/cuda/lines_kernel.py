@@ -4,6 +4,7 @@ A load past an edge is moved back onto the last valid vector and then ignored, s
 a branch.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,16 +29,12 @@ _MERGING_THREADS = 256
 def line_kernel(variant: Variant, tilings: tuple[Tiling, Tiling], capability: int) -> Any:
     def body() -> None:
         launcher = Launcher.for_function(capability)
-        outer, groups, length = (
-            T.Var(name, variant.index) for name in ("outer", "groups", "length")
-        )
+        index = variant.index
+        outer, groups, length = (T.Var(name, index) for name in ("outer", "groups", "length"))
         geometry = Geometry(outer, groups, variant.pool, length, variant.access.rows)
-        kernel = LineKernel(
-            Lines(variant.formula, geometry, variant.dtype), tilings, 16, variant.index
-        )
-        m = ScalarMath(kernel.scalar, kernel.count)
-        m.is_exact = variant.dtype == "float32"
-        kernel.emit(_Gpu(launcher, m, variant.index))
+        kernel = LineKernel(Lines(variant.formula, geometry, variant.dtype), tilings, 16, index)
+        m = ScalarMath(kernel.scalar, kernel.count, is_exact=variant.dtype == "float32")
+        kernel.emit(_Gpu(launcher, m, index))
 
     return script.build(body, "cuda")
 
@@ -109,7 +106,7 @@ class _Run:
             self.shifts[step].pop()(step)
 
 
-class _Tile:
+class _Tile(ABC):
     """What rows and columns share. They differ in which elements a thread has."""
 
     part: Any
@@ -127,14 +124,13 @@ class _Tile:
                 with T.unroll(run.steps) as step:
                     run.loaded[name].load(step, buffer, run.place(step).vector)
         self._shared = {name: self.per_line(read) for name, read in view.by_line.items()}
-        self._zero = variable(T.Cast("uint32", T.cuda.mov_sreg(32, "ctaid.y")))
+        self._zero = variable(T.Cast("uint32", T.cuda.mov_sreg(32, "ctaid.y")))  # grids are flat
         # Lean threads load gamma and beta one step ahead of their use. Others load all at once.
         self._ahead = 1 if tiling.registers else tiling.depth
         for run in self._runs:
             for name, (buffer, _) in view.by_position.items():
-                run.loaded[name] = Vectors(
-                    buffer.dtype, run.steps, run.size if tiling.access.rows else 1
-                )
+                size = run.size if tiling.access.rows else 1
+                run.loaded[name] = Vectors(buffer.dtype, run.steps, size)
             for step in range(self._ahead):
                 self._load_by_position(run, step)
             for step in range(0 if tiling.registers else run.steps):
@@ -161,10 +157,9 @@ class _Tile:
                         run.loaded[name].disguise(step, self._zero)
 
         def keep(values: State, save: Callable[[Any, Any, State], None]) -> None:
+            by_line = zip(*(spread(each, lines) for each in values), strict=True)
             with when(T.And(team.is_leader, self._has_line)):
-                for i, own in enumerate(
-                    zip(*(spread(each, lines) for each in values), strict=True)
-                ):
+                for i, own in enumerate(by_line):
                     save(self._slab, self._line + i * (self._lines // lines), own)
 
         team.reduce(
@@ -209,8 +204,9 @@ class _Tile:
             T.min(first + step * tiling.along, count - 1),
         )
 
+    @abstractmethod
     def _locate(self, block: Any) -> list[_Run]:
-        raise NotImplementedError
+        """Find the thread's part, slab and line, and return its vectors."""
 
 
 class _Rows(_Tile):
@@ -228,7 +224,8 @@ class _Rows(_Tile):
         start = variable(row * geometry.length)
         first = variable(divide(start + size - 1, size))
         head = variable(first * size - start) if tiling.access.is_ragged else 0
-        count = variable(divide(geometry.length - head, size))
+        # The body stops where gamma's last whole vector does.
+        count = variable(divide(divide(geometry.length, size) * size - head, size))
         steps = self._steps(along, count)
 
         def in_body(step: Any) -> _Place:
@@ -248,10 +245,8 @@ class _Rows(_Tile):
 class _Columns(_Tile):
     def _locate(self, block: Any) -> list[_Run]:
         geometry, tiling, size = self._view.geometry, self._tiling, self._tiling.access.vector
-        parts, vectors = (
-            variable(tiling.parts(geometry.length)),
-            variable(divide(geometry.width, size)),
-        )
+        parts = variable(tiling.parts(geometry.length))
+        vectors = variable(divide(geometry.width, size))
         strips = variable(divide(vectors + tiling.across - 1, tiling.across))
         self._slab = variable(divide(block, parts * strips))
         within = variable(block - self._slab * (parts * strips))

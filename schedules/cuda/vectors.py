@@ -51,11 +51,10 @@ class Vectors:
         """Load from any element on, one at a time."""
         self.fill(step, lambda lane: buffer[start + lane])
 
-    def load_between(self, buffer: Any, start: Any) -> "Callable[[Any], None]":
+    def load_between(self, buffer: Any, start: Any) -> Callable[[Any], None]:
         """Fetch the two vectors that hold the elements from `start` on.
 
-        Returns a function that shifts those elements into a step. The second vector may end past
-        the buffer, but only within the 16 bytes of its last element.
+        Returns a function that shifts those elements into a step.
         """
         both, size = Vectors(self._dtype, 2, self._size), self._size
         both.load(0, buffer, divide(start, size))
@@ -71,11 +70,7 @@ class Vectors:
                     for a, b in zip(words, words[distance:], strict=False)
                 ]
             bits = (offset & T.uint32(2)) * T.uint32(8)
-            pairs = itertools.pairwise(words)
-            self._set(
-                step,
-                [T.call_pure_extern("uint32", "__funnelshift_r", *pair, bits) for pair in pairs],
-            )
+            self._set(step, [_funnel(*pair, bits) for pair in itertools.pairwise(words)])
 
         return shift
 
@@ -88,3 +83,7 @@ class Vectors:
 
     def _index(self, vector: Any) -> Any:
         return consecutive(vector * self._size, self._size)
+
+
+def _funnel(low: Any, high: Any, bits: Any) -> Any:
+    return T.call_pure_extern("uint32", "__funnelshift_r", low, high, bits)

@@ -201,3 +201,17 @@ def test_adding_in_place_to_a_convolutions_output():
     with tvmops.mode("tuned"):
         tvmops.add(y, x, out=y)
     references.assert_close(front.values(y), front.values(convolve() + x), "float32")
+
+
+def test_a_program_exits_with_backward_passes_still_queued():
+    output, _ = run_script("""
+        import tvmops.mxnet, mxnet as mx
+        x = mx.nd.ones((512, 1024))
+        x.attach_grad()
+        for _ in range(100):
+            with tvmops.mode("tuned"), mx.autograd.record():
+                y = tvmops.softmax(x)
+            y.backward()
+        print("queued")
+    """)
+    assert output.strip() == "queued"

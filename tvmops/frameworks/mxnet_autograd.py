@@ -6,6 +6,7 @@ gradient, so this records the node through the C interface.
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import itertools
 import logging
@@ -80,6 +81,14 @@ def _deliver(gradient: Array, target: Array, request: int, dtype: str) -> None:
 def _free(key: int) -> bool:
     del _nodes[key]
     return True
+
+
+@atexit.register
+def _finish_backward_passes() -> None:
+    """MXNet's own exit handler, which runs later, stops the threads that call the nodes and then
+    waits for them."""
+    if _nodes:
+        mx.nd.waitall()
 
 
 _BACKWARD = CFUNCTYPE(c_int, c_int, c_int, POINTER(c_void_p), POINTER(c_int), c_int, c_void_p)

@@ -41,7 +41,8 @@ class Invocation:
 
         self.arguments = self.new_arguments()
         self._function = functools.partial(api.function_of(self.operator), **self._keywords)
-        _, self.arrays, self.options, _ = api.bind(self._function.func, (), self._named())
+        named = dict(zip(self._names, self.arguments[-len(self._names) :], strict=True))
+        _, self.arrays, self.options, _ = api.bind(self._function.func, (), named | self._keywords)
         _, self.call = frameworks.describe_call(self.operator, self.arrays, self.options, None)
 
     def new_arguments(self) -> Arrays:
@@ -53,15 +54,14 @@ class Invocation:
         return self._upload("dy"), *arrays
 
     def ours(self) -> Runner:
-        function, required = self._function, len(self.operator.required)
-        optional = self._names[required:]
+        function, names = self._function, self._names
 
         def by_name(*arrays: Array) -> Array:
-            return function(
-                *arrays[:required], **dict(zip(optional, arrays[required:], strict=True))
-            )
+            return function(**dict(zip(names, arrays, strict=False)))
 
-        return self._step(by_name if optional else function if self._keywords else function.func)
+        if names != self.operator.required:
+            return self._step(by_name)
+        return self._step(function if self._keywords else function.func)
 
     def native(self) -> Runner:
         return self._step(self._framework.native(self.call))
@@ -72,14 +72,9 @@ class Invocation:
 
     def download(self, returned: Array) -> list[NDArray[Any]]:
         """The example's first outputs, in a kernel's order of elements."""
-        first, *others = map(
-            self._framework.to_numpy, returned if self._workload.is_backward else [returned]
-        )
+        outputs = returned if self._workload.is_backward else [returned]
+        first, *others = map(self._framework.to_numpy, outputs)
         return [np.moveaxis(first, 1, -1) if self._has_format else first, *others]
-
-    def _named(self) -> dict[str, Any]:
-        arrays = self.arguments[-len(self._names) :]
-        return dict(zip(self._names, arrays, strict=True)) | self._keywords
 
     def _step(self, function: Runner) -> Runner:
         return self._framework.training_step(function) if self._workload.is_backward else function
@@ -88,6 +83,5 @@ class Invocation:
         values = self._example.inputs[name]
         shape = self._shapes.get("x" if name == "dy" else name, values.shape)
         array = self._framework.from_numpy(values.reshape(shape), self._device)
-        return (
-            self._framework.channels_last(array) if self._has_format and len(shape) > 1 else array
-        )
+        is_image = self._has_format and len(shape) > 1
+        return self._framework.channels_last(array) if is_image else array
