@@ -215,3 +215,8 @@ def test_a_program_exits_with_backward_passes_still_queued():
         print("queued")
     """)
     assert output.strip() == "queued"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_a_symbolic_groupnorm_takes_the_dtype_of_its_input(dtype):
+    assert tvmops.groupnorm(mx.sym.var("x"), 2).infer_type(x=dtype)[1] == [dtype]

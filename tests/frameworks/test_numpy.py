@@ -49,3 +49,17 @@ def test_subclasses_keep_their_type():
     masked = np.ma.masked_array(VALUES)
     assert type(tvmops.dot(masked, masked)) is type(np.dot(masked, masked))
     assert calls("tuned") == 0
+
+
+def test_a_mask_is_honoured_or_refused():
+    masked = np.ma.array([[1, 2], [100, 4]], np.float16, mask=[[0, 0], [1, 0]])
+    assert tvmops.sum(masked) == 7
+    assert tvmops.add(np.ones((2, 2), np.float16).T, masked).tolist() == [[2, 3], [None, 5]]
+    with pytest.raises(TypeError, match="softmax does not take masked arrays"):
+        tvmops.softmax(masked)
+
+
+def test_a_scalar_result_can_be_an_operand():
+    total = tvmops.sum(np.ones(3, np.float32))
+    assert tvmops.mul(total, total) == 9
+    assert tvmops.sum(np.array([1, 2], object)) == 3

@@ -1,7 +1,7 @@
 import pytest
 
 import tvmops
-from tests.support import Front, assert_is_product, calls, log_a_race
+from tests.support import Front, assert_is_product, calls, log_a_call, log_a_race
 from tvmops.errors import TvmopsError
 
 torch = pytest.importorskip("torch")
@@ -159,3 +159,34 @@ def test_the_current_gpu_stays_current():
     with tvmops.mode("tuned"):
         assert torch.equal(tvmops.dot(a, a), a * 64)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_groupnorm_trains_its_parameters_alone_on_channels_last(layout):
+    x, gamma = torch.randn(2, 3, 3, 4), torch.ones(4, requires_grad=True)
+    result = tvmops.groupnorm(x.movedim(-1, 1) if layout == "NCHW" else x, 2, gamma, layout=layout)
+    result.sum().backward()
+    others = (0, 2, 3) if layout == "NCHW" else (0, 1, 2)
+    torch.testing.assert_close(gamma.grad, result.detach().sum(others))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tvmops.groupnorm(x, 2, layout="NHWC"),
+        lambda x: tvmops.groupnorm(x.movedim(-1, 1), 2),
+        lambda x: tvmops.layernorm(x.movedim(-1, 1)),
+        lambda x: tvmops.softmax(x.transpose(0, 3)),
+    ],
+)
+def test_vmap_over_images_in_any_format(function):
+    batch = torch.randn(5, 2, 3, 3, 4)
+    torch.testing.assert_close(torch.vmap(function)(batch), torch.stack([*map(function, batch)]))
+
+
+def test_an_inference_tensor_is_not_written_outside_inference_mode():
+    with torch.inference_mode():
+        out = torch.ones(8)
+    log_a_call(tvmops.add, (out, out), {})
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        tvmops.add(out, out, out=out)

@@ -239,3 +239,20 @@ def test_a_chain_of_kernels_waits_for_each_link():
     for _ in range(5):
         graph.replay()
         assert torch.equal(replayed, eager)
+
+
+@pytest.mark.parametrize("first", [(4, 1, 1), (3,), (2, 4, 5, 3)])
+def test_broadcasting_gives_the_same_strides_on_both_paths(front, first):
+    needs_strides(front)
+    a, b, outlines = front.random(*first), front.random(2, 3, 5, 4).swapaxes(1, 3), []
+    for mode in ("tuned", "fallback"):
+        with tvmops.mode(mode):
+            outlines.append(outline(front, check(front, "add", (a, b))))
+    assert outlines[0] == outlines[1]
+
+
+def test_a_wrong_option_does_not_spoil_an_equal_right_one(front):
+    x = front.random(3, 4)
+    with pytest.raises(TypeError, match="axis must be a whole number, not True"):
+        tvmops.sum(x, True)
+    check(front, "sum", (x, 1))

@@ -123,6 +123,7 @@ def test_sum(front, dtype, axis):
 def test_a_sum_over_axes_that_are_apart_falls_back(front):
     x = front.random(5, 6, 3)
     assert_close(front.values(tvmops.sum(x, (0, 2))), front.values(x).sum((0, 2)), "float32")
+    assert tvmops.explain(tvmops.sum, x, (0, 2)).reason == "no kernel takes it"
     with tvmops.mode("tuned"), pytest.raises(RuntimeError, match="no kernel takes"):
         tvmops.sum(x, (0, 2))
 
@@ -130,8 +131,8 @@ def test_a_sum_over_axes_that_are_apart_falls_back(front):
 @pytest.mark.parametrize("mode", ["tuned", "fallback"])
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)])
 def test_empty_arrays(front, mode, shape):
-    if front.name == "mxnet" or (front.name, mode) == ("mxnet.np", "fallback"):
-        pytest.skip("mx.nd has no empty arrays, and few of mx.np's operators take them")
+    if front.name == "mxnet":
+        pytest.skip("mx.nd has no empty arrays")
     x = front.random(*shape)
     with tvmops.mode(mode):
         for result in [tvmops.softmax(x), tvmops.layernorm(x), tvmops.add(x, x), tvmops.copy(x)]:
@@ -139,6 +140,8 @@ def test_empty_arrays(front, mode, shape):
         assert tvmops.groupnorm(x, 2).shape == shape
         for axis in [None, 0, 1, 2]:
             assert front.values(tvmops.sum(x, axis)).tolist() == np.zeros(shape).sum(axis).tolist()
+    if wait := front.framework.waiter(front.device):
+        wait()  # reading an empty array waits for nothing, so an error would come later
 
 
 def test_the_variance_does_not_cancel(front, each_family):
@@ -173,6 +176,17 @@ def test_softmax_of_masked_rows(front, each_family, dtype):
     assert result[0].tolist() == [0] * 8191 + [1]
     assert np.isnan(result[1]).all()
     assert (result[2] == 1 / 8192).all()
+
+
+@pytest.mark.parametrize("mode", ["tuned", "fallback"])
+def test_a_temperature_is_applied_in_float32(front, mode):
+    for row, dtype, temperature in [
+        ([30, 29.875, 29.5], "bfloat16", 0.1),
+        ([70, 69], "float16", 1e-3),
+    ]:
+        with tvmops.mode(mode):
+            result = tvmops.softmax(front.array(row, dtype), temperature=temperature)
+        assert_close(front.values(result), references.softmax(np.array(row), 0, temperature), dtype)
 
 
 def test_half_precision_is_summed_in_float32(front, each_family):

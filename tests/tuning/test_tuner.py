@@ -12,6 +12,7 @@ from tests.fake_families import Faulty, Slow
 from tests.support import make_record, start_python
 from tvmops import device, log, schedules
 from tvmops.errors import TvmopsError
+from tvmops.ops import OPERATORS
 from tvmops.ops.dot import DOT
 from tvmops.parsing import parse_workload
 from tvmops.records import Settings
@@ -161,6 +162,32 @@ def test_verification_notices_lost_precision(shortcut):
         result = sum((a[:, k : k + 16] @ b[k : k + 16]).astype(dtype) for k in range(0, 1024, 16))
     with pytest.raises(TvmopsError, match="out of tolerance"):
         verify.check([result], example)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "softmax 4x50000 {}",
+        "softmax 4x5000 {} backward",
+        "layernorm 64x512 {} backward",
+        "groupnorm 2x8x64x64 {} num_groups=2 activation=silu",
+        "sum 16x4096 {} axis=1",
+        "add 99 99 {}",
+    ],
+)
+def test_verification_notices_any_output_that_is_constant_or_slightly_off(call, dtype):
+    workload = parse_workload(call.format(dtype))
+    operator = OPERATORS[workload.operator]
+    example = operator.example(workload)
+    outputs = operator.outputs(workload)
+    right = [example.outputs[each.name].reference.astype(each.dtype) for each in outputs]
+    assert verify.check(right, example) < 0.005
+    for position, (name, *_) in enumerate(outputs):
+        exact = right[position].astype(np.float64)
+        for wrong in (np.full_like(exact, exact.mean()), exact * 1.03):
+            with pytest.raises(TvmopsError, match=f"elements of {name} are out of tolerance"):
+                verify.check([*right[:position], wrong], example)
 
 
 def test_the_cost_model_carries_what_it_learned_to_a_new_shape():

@@ -115,10 +115,6 @@ class Framework(ABC):
     def compact(self, call: Call, array: Array) -> Array:
         """A copy that `are_plain`."""
 
-    def laid_out_like(self, model: Array, array: Array) -> Array:
-        """The array with the strides that the framework's element-wise operators would choose."""
-        return array
-
     def order(self, array: Array) -> Order:
         return "contiguous"
 

@@ -11,6 +11,7 @@ import numpy as np
 from tvmops.frameworks.affine import with_gamma_and_beta
 from tvmops.frameworks.framework import Array, Call, Runner
 from tvmops.ops.activations import GELU_CUBIC, GELU_LINEAR
+from tvmops.ops.lines import LineOperator
 
 NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
 
@@ -26,6 +27,9 @@ _ACTIVATIONS: dict[str | None, Callable[[Any, Array], Array]] = {
 
 
 def native(call: Call) -> Runner:
+    if isinstance(call.operator, LineOperator) and 0 in call.result_shape:
+        # MXNet's own fail on this, some by a division by zero that ends the process.
+        return lambda x, *_: x.copy().reshape(call.result_shape)
     return _OPERATORS[call.operator.name](call)
 
 
@@ -86,17 +90,16 @@ def _layernorm(call: Call) -> Runner:
 def _groupnorm(call: Call) -> Runner:
     front, groups, eps = _front(call), call.options["num_groups"], call.options["eps"]
     activate = _ACTIVATIONS[call.options["activation"]]
-    where = {"ctx": mx.Context("gpu" if call.kind == "cuda" else "cpu", call.index)}
 
     def normalise(planes: Array, gamma: Array, beta: Array) -> Array:
         if not _GAMMA_IS_PER_GROUP:
             affine = _both(call, planes, 1, gamma, beta)
             return front.GroupNorm(planes, *affine, num_groups=groups, eps=eps)
-        ones = (
-            front.ones((groups,), dtype=planes.dtype, **where)
-            if call.workload
-            else front.ones(groups)
-        )
+        if call.workload:
+            ones = front.ones((groups,), planes.ctx, planes.dtype)
+        else:  # only a part of x can lend its dtype
+            corner = front.slice(front.BlockGrad(planes), (0, 0, 0), (1, groups, 1))
+            ones = front.ones_like(corner).reshape(-1)
         result = front.GroupNorm(planes, ones, front.zeros_like(ones), num_groups=groups, eps=eps)
         for apply, parameter in [(front.broadcast_mul, gamma), (front.broadcast_add, beta)]:
             if parameter is not None:

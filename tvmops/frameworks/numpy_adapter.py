@@ -63,7 +63,7 @@ class NumPy(Framework):
         return True
 
     def flavour(self, value: object) -> str:
-        return "numpy.ndarray" if isinstance(value, np.ndarray) else ""
+        return "numpy.ndarray" if isinstance(value, np.ndarray | np.generic) else ""
 
     def describe(self, array: Array) -> Description:
         return Description(array.shape, array.dtype.name, "cpu", 0)
@@ -76,7 +76,7 @@ class NumPy(Framework):
 
     def native(self, call: Call) -> Runner:
         run = numpy_operators.native(call)
-        return (lambda *arrays: run(*arrays)[()]) if _is_scalar(call) else run
+        return (lambda *arrays: np.asanyarray(run(*arrays))[()]) if _is_scalar(call) else run
 
     def launcher(self, call: Call, launch: Launch) -> Launcher:
         is_scalar = _is_scalar(call)
@@ -91,9 +91,6 @@ class NumPy(Framework):
             return [outputs[0][()]] if is_scalar else outputs
 
         return run
-
-    def laid_out_like(self, model: Array, array: Array) -> Array:
-        return self.assign(np.empty_like(model), array)
 
     def compact(self, call: Call, array: Array) -> Array:
         return np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -14,19 +14,10 @@ def native(call: Call) -> Runner:
     return OWN.get(call.operator.name, _by_formula)(call)
 
 
-def _elementwise(call: Call, function: Runner) -> Runner:
-    def like_first(*arrays: Array, out: Array = None) -> Array:
-        """NumPy would let the other operand's strides have a say."""
-        return function(*arrays, out=np.empty_like(arrays[0]) if out is None else out)
-
-    is_model = call.order == "other" and call.shapes[0] == call.result_shape
-    return like_first if is_model else function
-
-
 def _sum(call: Call) -> Runner:
     axis = call.options["axis"]
     if call.dtype in ("float16", "bfloat16"):
-        return lambda x: np.add.reduce(x, axis, np.float32).astype(x.dtype, order="C")
+        return lambda x: x.sum(axis, np.float32).astype(call.dtype, order="C")
     if call.order == "other":
         return lambda x: np.asanyarray(x.sum(axis), order="C")
     return lambda x: x.sum(axis)
@@ -45,6 +36,8 @@ def _by_formula(call: Call) -> Runner:
     def run(*arrays: Array) -> Array:
         from tvmops.ops.lines_reference import evaluate
 
+        if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+            raise TypeError(f"{call.operator.name} does not take masked arrays")
         inputs = dict(zip(call.names, map(np.ascontiguousarray, arrays), strict=True))
         return evaluate(lines, inputs, *scalars).reshape(call.result_shape)
 
@@ -53,8 +46,8 @@ def _by_formula(call: Call) -> Runner:
 
 OWN: dict[str, Callable[[Call], Runner]] = {
     "dot": lambda call: dot_of_matrices(call, np.dot),
-    "add": lambda call: _elementwise(call, np.add),
-    "mul": lambda call: _elementwise(call, np.multiply),
+    "add": lambda call: np.add,
+    "mul": lambda call: np.multiply,
     "copy": lambda call: lambda x: x.copy("K"),
     "sum": _sum,
 }

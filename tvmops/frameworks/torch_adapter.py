@@ -63,6 +63,8 @@ class Torch(Framework):
         for array in arrays if out is None else (*arrays, out):
             if not _is_dense(array):
                 return "a tensor is sparse, or of a subclass with its own operators"
+        if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
+            return "out belongs to inference mode"
         if forward_ad._current_level >= 0 or _C._are_functorch_transforms_active():
             return "the call is under a function transform or needs a forward gradient"
         if _C._len_torch_dispatch_stack() or _C._is_tracing():
@@ -92,7 +94,8 @@ class Torch(Framework):
     def order(self, array: Array) -> Order:
         if array.layout is not torch.strided or array.is_contiguous():
             return "contiguous"
-        return "channels_last" if _is_channels_last(array) else "other"
+        has_format = array.ndim in torch_operators.CHANNELS_LAST
+        return "channels_last" if has_format and array.movedim(1, -1).is_contiguous() else "other"
 
     def native(self, call: Call) -> Runner:
         return torch_operators.native(call)
@@ -125,9 +128,6 @@ class Torch(Framework):
     def compact(self, call: Call, array: Array) -> Array:
         formats = torch_operators.CHANNELS_LAST if call.order == "channels_last" else {}
         return array.clone(memory_format=formats.get(array.ndim, torch.contiguous_format))
-
-    def laid_out_like(self, model: Array, array: Array) -> Array:
-        return torch.empty_like(model).copy_(array)
 
     def assign(self, out: Array, result: Array) -> Array:
         return out.copy_(result)

@@ -13,6 +13,7 @@ from tvmops.frameworks.matrices import dot_of_matrices
 #: By the number of axes.
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
+_is_transforming = torch._C._are_functorch_transforms_active  # vmap knows no memory formats
 _ACTIVATIONS: dict[str, Runner] = {
     "relu": torch.relu,
     "silu": functional.silu,
@@ -29,7 +30,16 @@ def _softmax(call: Call) -> Runner:
     axis, temperature = call.options["axis"], call.options["temperature"]
     if temperature is None:
         return _in_format(call, lambda x: torch.softmax(x, axis))
-    return _in_format(call, lambda x: torch.softmax(x / temperature, axis))
+
+    def in_float32(x: Array) -> Array:
+        result = torch.softmax(x.float() / temperature, axis)
+        is_autocast = call.kind == "cuda" and torch.is_autocast_enabled("cuda")
+        return result if is_autocast else result.to(x.dtype)
+
+    is_half = call.dtype in ("float16", "bfloat16")
+    return _in_format(
+        call, in_float32 if is_half else lambda x: torch.softmax(x / temperature, axis)
+    )
 
 
 def _layernorm(call: Call) -> Runner:
@@ -54,6 +64,8 @@ def _groupnorm(call: Call) -> Runner:
     def channels_first(x: Array, gamma: Array, beta: Array) -> Array:
         if gamma is None and beta is not None:
             gamma = torch.ones_like(beta)  # PyTorch's backward fails on beta alone
+        if not x.is_contiguous() and (_is_transforming() or _would_crash(x, gamma, beta)):
+            x = x.contiguous()
         result = torch.group_norm(x, groups, gamma, beta, eps)
         return activate(result) if activate else result
 
@@ -63,6 +75,12 @@ def _groupnorm(call: Call) -> Runner:
     if call.options["layout"] == "NCHW":
         return _in_format(call, with_gamma_and_beta(call, channels_first))
     return _in_format(call, with_gamma_and_beta(call, channels_last), always=True)
+
+
+def _would_crash(x: Array, *parameters: Array) -> bool:
+    """PyTorch's channels-last backward on a CPU writes x's gradient even when there is none."""
+    trains = any(each is not None and each.requires_grad for each in parameters)
+    return trains and x.is_cpu and not x.requires_grad and torch.is_grad_enabled()
 
 
 def _sum(call: Call) -> Runner:
@@ -76,7 +94,12 @@ def _in_format(call: Call, run: Runner, always: bool = False) -> Runner:
         return run
     is_channels_last = call.order == "channels_last"
     form = CHANNELS_LAST[len(call.result_shape)] if is_channels_last else torch.contiguous_format
-    return lambda *arrays: run(*arrays).contiguous(memory_format=form)
+
+    def run_in_format(*arrays: Array) -> Array:
+        result = run(*arrays)
+        return result if _is_transforming() else result.contiguous(memory_format=form)
+
+    return run_in_format
 
 
 _OPERATORS: dict[str, Callable[[Call], Runner]] = {

@@ -81,9 +81,8 @@ def evaluate(lines: Lines, inputs: Arrays, scalar: float) -> NDArray[Any]:
     result = np.empty(lines.geometry.shape, lines.dtype)
     with np.errstate(all="ignore"):
         for window in _windows(lines) if result.size else []:
-            _view(lines, "y", result, window)[...] = _Evaluation(lines, inputs, scalar, window).at[
-                "y"
-            ]
+            done = _Evaluation(lines, inputs, scalar, window)
+            _view(lines, "y", result, window)[...] = done.at["y"]
     return result
 
 
@@ -94,7 +93,7 @@ def example(lines: Lines, scalar: float = 0.0) -> Example:
         for each in lines.outputs
     }
     # A kernel before this one may have rounded y the other way.
-    slack = _SLACK + 2 * EPSILON[lines.dtype] * ("y" in formula.inputs)
+    slack = _SLACK + EPSILON[lines.dtype] * ("y" in formula.inputs)
     dtypes = {each.name: each.dtype for each in lines.outputs}
 
     def expect(name: str, window: Window, exact: Value, magnitude: Value) -> None:
@@ -111,13 +110,9 @@ def example(lines: Lines, scalar: float = 0.0) -> Example:
             magnitude = formula.summary_magnitude(at, done.group, summary)
             expect(formula.summary_output, window, np.array(summary), np.array(magnitude))
         others = (0, 3) if formula.per_channel else (0, 1, 2)
-        return [
-            (
-                term.sum(others, keepdims=True),
-                formula.magnitude(at, summary).sum(others, keepdims=True),
-            )
-            for term in formula.parameter_terms(done.m, at)
-        ]
+        terms = formula.parameter_terms(done.m, at)
+        bound = formula.magnitude(at, summary).sum(others, keepdims=True) if terms else None
+        return [(term.sum(others, keepdims=True), bound) for term in terms]
 
     windows = _windows(lines)
     for window, sums in zip(windows, sampling.in_threads(solve, windows), strict=True):

@@ -109,6 +109,12 @@ class Operator(ABC):
         """The names of a call's arrays."""
         return (*self.required, *(name for name in self.optional if options.get(name, True)))
 
+    def why_untunable(self, workload: Workload) -> str:
+        if self.definition(workload, "int64") is None:
+            return "no kernel takes it"
+        is_empty = not all(each.size for each in self.inputs(workload))
+        return "it is empty, so there is nothing to time" if is_empty else ""
+
     def operands(self, workload: Workload) -> tuple[Operand, ...]:
         return *self.inputs(workload), *self.outputs(workload)
 

@@ -49,7 +49,7 @@ def switches(options: Options, *names: str) -> tuple[tuple[str, bool], ...]:
 
 
 def whole_number(name: str, value: object) -> int:
-    if not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     return operator.index(value)
 

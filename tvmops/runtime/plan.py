@@ -84,6 +84,8 @@ class Plan:
             return "the shapes in a symbolic graph are not known"
         if self._call.dtype not in ITEM_BYTES:
             return f"there are no kernels for {self._call.dtype}"
+        if self._call.kind not in ("cpu", "cuda"):
+            return f"there are no kernels for the device {self._call.kind}"
         return ""
 
     def _winners(self, capturing: bool) -> list[Workload]:
@@ -183,14 +185,13 @@ class Plan:
 
     def _through_copies(self, run: Runner) -> Runner:
         framework, call = self._framework, self._call
-        follows_first = call.operator.is_elementwise and call.order == "other"
 
         def run_on_copies(*arrays: Array, out: Array = None) -> Array:
             result = run(*(framework.compact(call, array) for array in arrays))
             if out is not None:
                 return framework.assign(out, result)
-            if follows_first and call.shapes[0] == call.result_shape:
-                return framework.laid_out_like(arrays[0], result)
+            if call.operator.is_elementwise:  # only the framework knows which strides it would give
+                return framework.assign(self._native(*arrays), result)
             return result
 
         return run_on_copies

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tvmops import log, schedules
 from tvmops.device import Device
+from tvmops.ops import OPERATORS
 from tvmops.records import MARGIN, Comparison, Record, Settings
 from tvmops.runtime.modes import AUTO, FALLBACK, TUNED, Mode
 from tvmops.schedules.family import Candidate
@@ -128,6 +129,8 @@ def _judge(
 
 
 def _explain_absence(workload: Workload, device: Device, caller: Caller, is_tuned: bool) -> str:
+    if reason := OPERATORS[workload.operator].why_untunable(workload):
+        return reason
     stale = [
         record.staleness(device)
         for record in winners().get(str(workload), [])

@@ -14,10 +14,8 @@ def refusal(workload: Workload, device: Device) -> str:
     operator = OPERATORS[workload.operator]
     if workload.dtype not in ITEM_BYTES:
         return f"there are no kernels for {workload.dtype}"
-    if operator.definition(workload, "int64") is None:
-        return "no kernel takes it"
-    if not all(each.size for each in operator.inputs(workload)):
-        return "it is empty, so there is nothing to time"
+    if reason := operator.why_untunable(workload):
+        return reason
     size = operator.bytes_moved(workload)
     outputs = operator.outputs(workload)[0].size
     on_host = (_DEVICE_COPIES + 1) * size + _HOST_BYTES_PER_OUTPUT * outputs
