@@ -83,6 +83,16 @@ def test_results_are_right_and_the_same_every_time(text, kind):
     bed.memory.free_all()
 
 
+@pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64"])
+@pytest.mark.parametrize("text", WORKLOADS[::3])
+def test_cpu_kernels_for_narrower_vectors(text, arch):
+    if not device.cpu().arch > arch:
+        pytest.skip("this CPU's are no wider")
+    workload, cpu = parse_workload(text), dataclasses.replace(device.cpu(), arch=arch)
+    launch = Launch(schedules.defaults(workload, cpu)[0], workload, threads=2)
+    assert testbed.Testbed(workload, cpu).verify(launch) < 0.005
+
+
 @pytest.mark.parametrize("text", WORKLOADS)
 def test_cuda_kernels_on_the_emulator(worker, text):
     workload = parse_workload(text)
