@@ -49,11 +49,9 @@ def rows(
         choose = functools.partial(dispatch.runner, call.operator, call.arrays, call.options, None)
         overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=25)) / _BURST
 
-    results = []
+    eager, results = arena.caller(framework_name, workload, device), []
     for clock, times in samples.items():
-        caller = replace(
-            arena.caller(framework_name, workload, device), capturing=clock == "kernel"
-        )
+        caller = replace(eager, capturing=clock == "kernel")
         auto, race = (
             timing.race(times[ours], times["native"]) if ring.has_operator else None
             for ours in ("auto", "tuned")
@@ -71,8 +69,8 @@ def rows(
                 tuned_speedup=race.speedup if race else None,
                 noise=race.noise if race else None,
                 overhead_us=round(overhead, 3),
-                flops=sum(map(call.operator.flops, _passes(workload))),
-                bytes=sum(map(call.operator.bytes_moved, _passes(workload))),
+                flops=sum(map(call.operator.flops, workload.passes())),
+                bytes=sum(map(call.operator.bytes_moved, workload.passes())),
                 peers=_races(times, peers),
             )
         )
@@ -87,10 +85,6 @@ def _races(times: dict[str, list[float]], peers: Iterable[str]) -> dict[str, Rac
     return races
 
 
-def _passes(workload: Workload) -> set[Workload]:
-    return {workload.forward(), workload}
-
-
 def _peers(
     ring: arena.Arena, workload: Workload, with_compilers: bool
 ) -> dict[str, arena.Contender]:
@@ -98,14 +92,13 @@ def _peers(
     framework, operator, peers = ring.framework, ring.invocation.operator, {}
     if operator.is_memory_bound:
         # An element-wise pass, because in a CUDA graph the framework's own copy is no kernel.
-        values = np.ones(sum(map(operator.bytes_moved, _passes(workload))) // 8 + 1, "float32")
+        values = np.ones(sum(map(operator.bytes_moved, workload.passes())) // 8 + 1, "float32")
         sets = [(framework.from_numpy(values, ring.device),) * 2 for _ in ring.sets]
         square = framework.native(frameworks.describe_call(MUL, sets[0], (), None)[1])
         peers[COPY_PEER] = arena.Contender(square, sets)
         peers[_OUR_COPY] = arena.Contender(api.copy, [pair[:1] for pair in sets], modes.TUNED)
     if ring.has_operator and workload.get("channels_last"):
-        options = tuple(option for option in workload.options if option[0] != "channels_last")
-        nchw = Invocation(framework, replace(workload, options=options), ring.device, ring.example)
+        nchw = Invocation(framework, workload.without("channels_last"), ring.device, ring.example)
         peers["NCHW"] = arena.Contender(nchw.native(), [nchw.new_arguments() for _ in ring.sets])
     if with_compilers and (compiled := ring.invocation.compiled()):
         peers["compiled"] = arena.Contender(compiled, ring.sets)

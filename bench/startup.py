@@ -22,10 +22,8 @@ def import_seconds(environment: dict[str, str]) -> float:
 
 def first_call_seconds(framework_name: str, workload: Workload, device: Device) -> float:
     """For a new worker: reading the logs, loading the runtime and a cached kernel, running it."""
-    framework, example = (
-        frameworks.load(framework_name),
-        OPERATORS[workload.operator].example(workload),
-    )
+    framework = frameworks.load(framework_name)
+    example = OPERATORS[workload.operator].example(workload)
     invocation = Invocation(framework, workload, device, example)
     call = invocation.ours()
     wait = framework.waiter(device) or (lambda: None)

@@ -26,7 +26,7 @@ class _Elementwise(Family[Pointwise, Config]):
     operators = [name for name, operator in OPERATORS.items() if operator.is_elementwise]
 
     def variant(self, workload: Workload, device: Device) -> Pointwise | None:
-        definition = OPERATORS[workload.operator].definition(workload, "int64")
+        definition = OPERATORS[workload.operator].definition(workload)
         return definition if isinstance(definition, Pointwise) and definition.is_flat else None
 
     def fits(self, config: Config, variant: Pointwise, device: Device) -> bool:

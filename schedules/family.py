@@ -80,11 +80,9 @@ class Family(ABC, Generic[Variant, Config]):
         variant = self.variant(workload, device) if workload.operator in self.operators else None
         if variant is None or not self.fits(config, variant, device):
             return None
-        return (
-            Candidate(self, config, variant, device)
-            if self.suits(config, variant, workload)
-            else None
-        )
+        if not self.suits(config, variant, workload):
+            return None
+        return Candidate(self, config, variant, device)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)  # a family is the same after its trip to a worker

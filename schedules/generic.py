@@ -23,7 +23,7 @@ class _Generic(Family[Definition, Config]):
     choices = {"tile": (256,)}
 
     def variant(self, workload: Workload, device: Device) -> Definition | None:
-        return OPERATORS[workload.operator].definition(workload, "int64")
+        return OPERATORS[workload.operator].definition(workload)
 
     def fits(self, config: Config, variant: Definition, device: Device) -> bool:
         return True

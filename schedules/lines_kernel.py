@@ -23,6 +23,8 @@ Combine = Callable[[Math, Group], State]
 ByLine = Callable[[Any, Any], Value]
 #: `keep(values, save)` has one thread call `save(slab, line, scalars)` for each reduced line.
 Keep = Callable[[State, Callable[[Any, Any, State], None]], None]
+Term = Callable[[Math, Element], State]
+Then = Callable[[State, Keep], None]
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,7 @@ class Tile(Protocol):
     m: Math
     part: Any
 
-    def reduce(
-        self,
-        combine: Combine,
-        term: Callable[[Math, Element], State],
-        then: Callable[[State, Keep], None],
-        pooled: bool,
-    ) -> None:
+    def reduce(self, combine: Combine, term: Term, then: Then, pooled: bool) -> None:
         """Combine the terms of each line's elements, or of each set of merged lines."""
 
     def per_line(self, value: ByLine) -> Value: ...

@@ -8,7 +8,7 @@ from tvmops.errors import TvmopsError
 from tvmops.frameworks.framework import Array, Framework
 from tvmops.ops import OPERATORS
 from tvmops.parsing import parse_workload
-from tvmops.tuning import verify
+from tvmops.tuning import arena, verify
 from tvmops.tuning.invocation import Invocation
 
 _SIDE = 256
@@ -37,7 +37,7 @@ def run(framework_name: str, device: Device) -> list[str]:
 def _operators(framework: Framework, device: Device, dtype: str) -> None:
     for text in ["dot 200x136 136x264 float32", *(each.format(dtype) for each in _WORKLOADS)]:
         workload = parse_workload(text)
-        if framework.has_autograd or not workload.is_backward:
+        if arena.can_call(framework.name, workload):
             example = OPERATORS[workload.operator].example(workload)
             call = Invocation(framework, workload, device, example)
             verify.check(call.download(call.ours()(*call.arguments)), example)

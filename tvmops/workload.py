@@ -31,11 +31,15 @@ class Workload:
     def is_backward(self) -> bool:
         return bool(self.get("backward"))
 
-    def forward(self) -> "Workload":
-        return replace(self, options=tuple(each for each in self.options if each[0] != "backward"))
+    def without(self, option: str) -> "Workload":
+        return replace(self, options=tuple(each for each in self.options if each[0] != option))
 
     def backward(self) -> "Workload":
-        return replace(self, options=(*self.forward().options, ("backward", True)))
+        return replace(self, options=(*self.without("backward").options, ("backward", True)))
+
+    def passes(self) -> tuple["Workload", ...]:
+        """The workloads whose kernels a call of this one runs, in order."""
+        return (self.without("backward"), self) if self.is_backward else (self,)
 
 
 def spell_shape(shape: Shape) -> str:

@@ -12,12 +12,10 @@ from tvmops.schedules import script
 from tvmops.schedules.cpu.lines import Tiling, Variant
 from tvmops.schedules.cpu.tasks import for_steps, for_vectors, prefetch, share_out
 from tvmops.schedules.cpu.vector_math import Pause, VectorGroup, VectorMath, Visit
-from tvmops.schedules.lines_kernel import ByLine, Combine, Keep, LineKernel, Tile, View
+from tvmops.schedules.lines_kernel import ByLine, Combine, LineKernel, Term, Then, Tile, View
 from tvmops.schedules.script import consecutive, divide, remainder, store, variable, when, widen
 from tvmops.workload import ITEM_BYTES
 
-Term = Callable[[Math, Element], State]
-Then = Callable[[State, Keep], None]
 #: Called in a loop with the index of some elements, their number and their operands.
 VisitElements = Callable[[Any, int, Element], None]
 

@@ -2,15 +2,15 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm.tirx.script import builder as T
 
-from tvmops.ops.formula import LOWEST, State, Value
+from tvmops.ops.formula import State, Value
 from tvmops.ops.lines_compute import ExactMath, constant, like
+from tvmops.schedules.folding import FoldingGroup
 from tvmops.schedules.script import assign, consecutive, variable
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
@@ -48,18 +48,12 @@ class VectorMath(ExactMath):
 
 
 @dataclass
-class VectorGroup:
+class VectorGroup(FoldingGroup):
     """If `is_one_line`, all lanes are members. Otherwise each lane is a group of its own."""
 
     widths: Sequence[int]
     sweep: Sweep
     is_one_line: bool
-
-    def sum(self, *terms: Callable[..., Value]) -> State:
-        return self._fold(operator.add, 0.0, terms)
-
-    def max(self, term: Callable[..., Value]) -> Value:
-        return self._fold(T.max, LOWEST, [term])[0]
 
     def _fold(self, join: Any, nothing: float, terms: Sequence[Callable[..., Value]]) -> State:
         def empty(width: int) -> Value:

@@ -20,7 +20,7 @@ from tvmops.schedules.cuda.line_tiling import Tiling
 from tvmops.schedules.cuda.lines import Variant
 from tvmops.schedules.cuda.team import Team
 from tvmops.schedules.cuda.vectors import Vectors
-from tvmops.schedules.lines_kernel import ByLine, Combine, Keep, LineKernel, Tile, View
+from tvmops.schedules.lines_kernel import ByLine, Combine, LineKernel, Term, Then, Tile, View
 from tvmops.schedules.script import divide, remainder, variable, when, widen
 
 _MERGING_THREADS = 256
@@ -136,13 +136,7 @@ class _Tile(ABC):
             for step in range(0 if tiling.registers else run.steps):
                 run.settle(step)
 
-    def reduce(
-        self,
-        combine: Combine,
-        term: Callable[[Math, Element], State],
-        then: Callable[[State, Keep], None],
-        pooled: bool,
-    ) -> None:
+    def reduce(self, combine: Combine, term: Term, then: Then, pooled: bool) -> None:
         tiling = self._tiling
         mask, lines = tiling.team(tiling.merged(self._view.geometry.pool) if pooled else 1)
         is_final = pooled and not tiling.is_split

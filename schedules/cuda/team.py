@@ -5,16 +5,16 @@ The order is fixed, so a result is the same from run to run, and in every thread
 
 import contextlib
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm.tirx.script import builder as T
 
-from tvmops.ops.formula import LOWEST, Group, State, Value
+from tvmops.ops.formula import Group, State, Value
 from tvmops.ops.lines_compute import constant
 from tvmops.schedules.cuda.lanes import Lanes, count_lanes, spread
+from tvmops.schedules.folding import FoldingGroup
 from tvmops.schedules.script import assign, store, variable, when
 
 _IN_WARP = 31
@@ -108,18 +108,12 @@ class Team:
 
 
 @dataclass(frozen=True)
-class _WarpGroup:
+class _WarpGroup(FoldingGroup):
     """The members of this thread, and of those in its warp whose indices differ in `bits`."""
 
     sweep: Sweep
     lines: int
     bits: Sequence[int]
-
-    def sum(self, *terms: Callable[..., Value]) -> State:
-        return self._fold(operator.add, 0.0, terms)
-
-    def max(self, term: Callable[..., Value]) -> Value:
-        return self._fold(T.max, LOWEST, [term])[0]
 
     def _fold(self, join: Any, nothing: float, terms: Sequence[Callable[..., Value]]) -> State:
         totals = [[variable(nothing) for _ in range(self.lines)] for _ in terms]

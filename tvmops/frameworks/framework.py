@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class Call:
     def name(self) -> str:
         return str(self.workload or f"{self.operator.name} symbolic")
 
-    @property
+    @functools.cached_property
     def names(self) -> tuple[str, ...]:
         """Of the call's arrays."""
         return self.operator.given(self.options)

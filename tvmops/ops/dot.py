@@ -132,8 +132,8 @@ class Dot(Operator):
         expected = Expected(reference.take(columns, 1)[rows], tolerance.take(columns, 1)[rows])
         return Example({"a": a, "b": b}, {"y": expected})
 
-    def definition(self, workload: Workload, index: str) -> GemmLayout:
-        return GemmLayout.of(workload, index)
+    def definition(self, workload: Workload) -> GemmLayout:
+        return GemmLayout.of(workload)
 
 
 def _split_axes(shapes: tuple[Shape, ...], options: Options) -> tuple[Shape, int, int, Shape]:

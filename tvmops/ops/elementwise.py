@@ -22,7 +22,6 @@ _MOST_AXES = 5  # that a kernel's operand can have
 class Pointwise(Definition):
     operator: str
     dtype: str
-    index: str
     #: For each operand and axis, whether one element serves the whole axis.
     broadcasts: tuple[tuple[bool, ...], ...]
 
@@ -45,7 +44,7 @@ class Pointwise(Definition):
     def prim_func(self) -> Any:
         from tvm import te
 
-        sizes = [te.var(f"n{axis}", self.index) for axis in range(len(self.broadcasts[0]))]
+        sizes = [te.var(f"n{axis}", "int64") for axis in range(len(self.broadcasts[0]))]
 
         def narrowed(values: Any, broadcasts: tuple[bool, ...], single: int) -> tuple[Any, ...]:
             return tuple(
@@ -103,7 +102,7 @@ class Elementwise(Operator):
         tolerance = sampling.rounding(reference, workload.dtype) * (0.5 + EPSILON["bfloat16"])
         return Example(inputs, {"y": Expected(reference, tolerance)})
 
-    def definition(self, workload: Workload, index: str) -> Pointwise | None:
+    def definition(self, workload: Workload) -> Pointwise | None:
         result = self.result_shape(workload.shapes, {})
         if len(result) > _MOST_AXES:
             return None
@@ -111,7 +110,7 @@ class Elementwise(Operator):
             tuple(own != size for own, size in zip(shape, result, strict=True))
             for shape in workload.shapes
         )
-        return Pointwise(self.name, workload.dtype, index, broadcasts)
+        return Pointwise(self.name, workload.dtype, broadcasts)
 
     def keeps_channels_last(self, shapes: tuple[Shape, ...], options: Options) -> bool:
         return len(set(shapes)) == 1

@@ -116,11 +116,11 @@ class LineOperator(Operator):
 
         return example(self.lines(workload), *self.scalars({}))
 
-    def definition(self, workload: Workload, index: str) -> Definition | None:
+    def definition(self, workload: Workload) -> Definition | None:
         geometry = self.geometry(workload)
         if geometry is None:
             return None
-        return LinesDefinition(self.formula(workload), workload.dtype, geometry.rows, index)
+        return LinesDefinition(self.formula(workload), workload.dtype, geometry.rows)
 
     def intermediates(self, workload: Workload) -> tuple[Operand, ...]:
         """Every reduction's result."""
@@ -139,7 +139,6 @@ class LinesDefinition(Definition):
     formula: Formula
     dtype: str
     rows: bool
-    index: str
 
     def prim_func(self) -> Any:
         from tvmops.ops.lines_compute import compute

@@ -71,7 +71,7 @@ class _Replay:
 def compute(definition: LinesDefinition) -> Any:
     formula, dtype = definition.formula, definition.dtype
     names = "outer", "groups", "pool", "length"
-    outer, groups, pool, length = (te.var(name, definition.index) for name in names)
+    outer, groups, pool, length = (te.var(name, "int64") for name in names)
     geometry = Geometry(outer, groups, pool, length, definition.rows)
     lines, scalar = Lines(formula, geometry, dtype), te.var("scalar", "float32")
     inputs = {name: te.placeholder(shape, dtype, name) for name, shape, dtype in lines.inputs}

@@ -86,8 +86,8 @@ class Operator(ABC):
     def example(self, workload: Workload) -> Example: ...
 
     @abstractmethod
-    def definition(self, workload: Workload, index: str) -> Definition | None:
-        """For kernels whose offsets have this integer type; None if no kernel can compute it."""
+    def definition(self, workload: Workload) -> Definition | None:
+        """None if no kernel can compute the workload."""
 
     def intermediates(self, workload: Workload) -> tuple[Operand, ...]:
         """The arrays that the definition's stages pass to each other."""
@@ -110,7 +110,7 @@ class Operator(ABC):
         return (*self.required, *(name for name in self.optional if options.get(name, True)))
 
     def why_untunable(self, workload: Workload) -> str:
-        if self.definition(workload, "int64") is None:
+        if self.definition(workload) is None:
             return "no kernel takes it"
         is_empty = not all(each.size for each in self.inputs(workload))
         return "it is empty, so there is nothing to time" if is_empty else ""

@@ -126,16 +126,13 @@ class Plan:
         choice = policy.choose(workload, self._device, caller, self._mode)
         if choice.candidate is None:
             return self._fall_back(choice)
-        kernels = {workload: choice.candidate}
-        if trains:
-            kernels = {forward: policy.partner(forward, self._device, caller, self._mode)} | kernels
         wanted = caller.settings.threads
         threads = wanted if os.getpid() == _FIRST_PROCESS else min(wanted, 1)
         if self._kernel_is_optional and threads != wanted:
             raise TvmopsError("a forked child runs kernels on one thread, unlike the record")
 
         try:
-            run, alignment = self._load(kernels, threads)
+            run, alignment = self._load(workload, choice.candidate, caller, threads)
         except TvmopsError as error:
             if self._mode is modes.AUTO:
                 _warn_once(f"tvmops falls back: {error}")
@@ -146,20 +143,22 @@ class Plan:
             return replace(tuned, detour=self._fall_back(Choice(None, gaps)))
         return replace(tuned, detour=replace(tuned, run=self._through_copies(run)))
 
-    def _load(self, kernels: dict[Workload, Candidate], threads: int) -> tuple[Runner, int]:
-        """The runner of a kernel, or of a forward and a backward one, and their alignment."""
+    def _load(
+        self, workload: Workload, kernel: Candidate, caller: Caller, threads: int
+    ) -> tuple[Runner, int]:
+        """The kernel's runner and alignment. A backward kernel brings its forward one."""
         from tvmops.runtime.launch import Launch  # a third of `import tvmops`, if it were there
         from tvmops.runtime.training import Training
 
         framework, call = self._framework, self._call
-        launches = [Launch(each, work, threads, call.options) for work, each in kernels.items()]
-        if len(launches) == 1:
-            run = framework.launcher(call, launches[0])
-            return lambda *arrays, out=None: run(arrays, out)[0], launches[0].alignment
-        forward, backward = launches
-        training = Training(
-            framework, call, forward, backward, self._counter_of(str([*kernels][1]))
-        )
+        launch = Launch(kernel, workload, threads, call.options)
+        if not workload.is_backward:
+            run = framework.launcher(call, launch)
+            return lambda *arrays, out=None: run(arrays, out)[0], launch.alignment
+        forward = workload.without("backward")
+        partner = policy.partner(forward, self._device, caller, self._mode)
+        first = Launch(partner, forward, threads, call.options)
+        training = Training(framework, call, first, launch, self._counter_of(str(workload)))
         return framework.differentiable(call, training), training.alignment
 
     def _refuse(self, reason: str) -> Route:

@@ -55,7 +55,7 @@ def default_budget(workloads: int) -> float:
 
 def run_tuner(request: Request, report: Reporter = lambda spent, doing: None) -> list[Outcome]:
     # A backward kernel is raced together with its forward one, which must be tuned first.
-    workloads = [each for workload in request.workloads for each in (workload.forward(), workload)]
+    workloads = [each for workload in request.workloads for each in workload.passes()]
     request = replace(request, workloads=list(dict.fromkeys(workloads)))
     outcomes = {
         workload: Outcome(workload, failure=limits.refusal(workload, request.device))
