@@ -24,8 +24,9 @@ _ROWS_AHEAD = 8  # the processor does not follow a strip of columns from page to
 
 def line_kernel(variant: Variant, tilings: tuple[Tiling, Tiling]) -> Any:
     def body() -> None:
-        outer, groups, length = T.int64(), T.int64(), T.int64()
-        pool = T.int64() if variant.formula.per_channel else 1
+        # Unnamed sizes would be printed in any order, and the kernel's hash with them.
+        outer, groups, length = (T.Var(name, "int64") for name in ("outer", "groups", "length"))
+        pool = T.Var("pool", "int64") if variant.formula.per_channel else 1
         geometry = Geometry(outer, groups, pool, length, variant.rows)
         lines = Lines(variant.formula, geometry, variant.dtype)
         kernel = LineKernel(lines, tilings, ITEM_BYTES[variant.dtype], "int64")
