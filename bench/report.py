@@ -73,7 +73,9 @@ def _table(framework: str, rows: list[Row]) -> Table:
     times = ["dispatch", "tuned", "untuned", framework]
     ratios = ["dispatch\nspeed-up", "tuned\nspeed-up"]
     ratios += ["share of\ncopy" if peer == COPY_PEER else f"against\n{peer}" for peer in peers]
-    table = new_table(["workload", "path"], [*times, *ratios, "GFLOP/s", "GB/s", "overhead"])
+    is_fast = any(row.flops / row.tuned_us > 1e7 for row in rows)
+    flop_unit, flop_scale = ("TFLOP/s", 1e3) if is_fast else ("GFLOP/s", 1)
+    table = new_table(["workload", "path"], [*times, *ratios, flop_unit, "GB/s", "overhead"])
 
     def speedups(row: Row) -> list[float | None]:
         others = [row.peers[peer].speedup if peer in row.peers else None for peer in peers]
@@ -85,11 +87,14 @@ def _table(framework: str, rows: list[Row]) -> Table:
 
     for row in rows:
         table.add_row(
-            row.workload,
+            row.workload + (f" ({row.calls} times)" if row.calls > 1 else ""),
             row.path,
-            *map(spell_us, [row.dispatch_us, row.tuned_us, row.untuned_us, row.framework_us]),
+            *map(spell_us, _times(row)),
             *spell_ratios(speedups(row)),
-            *(f"{amount / row.tuned_us / 1e3:,.0f}" for amount in (row.flops, row.bytes)),
+            *(
+                f"{amount / row.tuned_us / 1e3:,.0f}"
+                for amount in (row.flops / flop_scale, row.bytes)
+            ),
             spell_us(row.overhead_us),
         )
     columns = [list(filter(None, column)) for column in zip(*map(speedups, rows), strict=True)]
@@ -98,7 +103,16 @@ def _table(framework: str, rows: list[Row]) -> Table:
         table.add_row(
             "geometric mean", *[""] * (1 + len(times)), *spell_ratios(means), style="bold"
         )
+    if any(row.calls > 1 for row in rows) and all(row.framework_us for row in rows):
+        each = ([row.calls * (us or 0) for us in _times(row)] for row in rows)
+        totals = [sum(column) for column in zip(*each, strict=True)]
+        gains = (spell_speedup(totals[-1] / ours) for ours in totals[:2])
+        table.add_row("all calls", "", *map(spell_us, totals), *gains, style="bold")
     return table
+
+
+def _times(row: Row) -> list[float | None]:
+    return [row.dispatch_us, row.tuned_us, row.untuned_us, row.framework_us]
 
 
 def _peers_in(rows: list[Row]) -> list[str]:

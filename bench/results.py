@@ -24,6 +24,7 @@ class Row(Struct):
     flops: int
     bytes: int  # each input read once, and each output written once
     peers: dict[str, Race]  # the tuned kernel against others than the framework's operator
+    calls: int = 1  # how often a suite or file names the workload
 
 
 class FrameworkResults(Struct):

@@ -1,6 +1,8 @@
 """Running a benchmark over every framework that reaches the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
 
 from tvmops.bench import probes, startup
 from tvmops.bench.results import FrameworkResults, Results
@@ -17,12 +19,13 @@ _SECONDS_PER_WORKLOAD = {"cuda": 2.0, "cpu": 5.0}  # a CPU's times are noisier
 
 
 def run_bench(
-    workloads: list[Workload],
+    workloads: Mapping[Workload, int],
     device: Device,
     framework: str | None,
     with_peers: bool,
     report: Callable[[float, str], None],
 ) -> Results:
+    """Each workload has its number of calls."""
     refusals = {workload: limits.refusal(workload, device) for workload in workloads}
     measurable = [workload for workload, refusal in refusals.items() if not refusal]
     failures = [f"{workload}: {refusal}" for workload, refusal in refusals.items() if refusal]
@@ -43,7 +46,8 @@ def run_bench(
                 report(progress, f"{worker.name}: {workload}")
                 try:
                     if worker.run(arena.can_call, workload):
-                        rows += worker.run(probes.rows, workload, device, seconds, with_peers)
+                        own = worker.run(probes.rows, workload, device, seconds, with_peers)
+                        rows += [replace(row, calls=workloads[workload]) for row in own]
                         measured.append(workload)
                 except TvmopsError as error:
                     failures.append(f"{workload} from {worker.name}: {error}")

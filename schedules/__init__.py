@@ -8,21 +8,26 @@ from tvmops.schedules.cpu import lines as cpu_lines
 from tvmops.schedules.cpu.generic_dot import GenericCpuDot
 from tvmops.schedules.cpu.packed_gemm import PackedGemm
 from tvmops.schedules.cuda import lines as cuda_lines
+from tvmops.schedules.cuda.depthwise import Depthwise
 from tvmops.schedules.cuda.generic_dot import GenericCudaDot
 from tvmops.schedules.cuda.hopper_gemm import HopperGemm
 from tvmops.schedules.cuda.mma_gemm import MmaGemm
 from tvmops.schedules.elementwise import CpuElementwise, CudaElementwise
 from tvmops.schedules.family import Candidate, Family
 from tvmops.schedules.generic import GenericCpu, GenericCuda
+from tvmops.schedules.generic_conv2d import GenericCpuConv2d, GenericCudaConv2d
 from tvmops.workload import Workload
 
 #: For each operator and kind of device: the most promising family first, the generic one last.
 FAMILIES: list[Family[Any, Any]] = [
     PackedGemm(),
     GenericCpuDot(),
+    GenericCpuConv2d(),
+    Depthwise(),
     HopperGemm(),
     MmaGemm(),
     GenericCudaDot(),
+    GenericCudaConv2d(),
     cpu_lines.WholeLines(),
     cpu_lines.SplitLines(),
     CpuElementwise(),

@@ -80,6 +80,32 @@ def remainder(a: Any, b: Any) -> Any:
     return a % b if isinstance(a, int) and isinstance(b, int) else T.truncmod(a, b)
 
 
+def narrow(value: Any) -> Any:
+    """A count or a coordinate in 32 bits, where dividing is several times quicker."""
+    return value if isinstance(value, int) else T.Cast("int32", value)
+
+
+def unravel(index: Any, *sizes: Any) -> list[Any]:
+    """The index along each axis, from the innermost to one that has no size."""
+    indices = []
+    for size in sizes:
+        outer = variable(divide(index, size))
+        indices.append(variable(index - outer * size))
+        index = outer
+    return [*indices, index]
+
+
+def steps(count: Any, size: Any) -> Any:
+    """How many steps of this size cover the count."""
+    return divide(count + size - 1, size)
+
+
+def within(index: Any, size: Any) -> Any:
+    """Whether 0 <= index < size, in one comparison."""
+    unsigned = f"u{index.ty.dtype}"
+    return T.Cast(unsigned, index) < T.Cast(unsigned, size)
+
+
 @contextlib.contextmanager
 def when(condition: Any) -> Iterator[None]:
     with T.If(condition), T.Then():

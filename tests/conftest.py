@@ -32,6 +32,18 @@ def log_dir(request, tmp_path, monkeypatch):
     return tmp_path / "logs"
 
 
+@pytest.fixture
+def no_tf32():
+    """cuDNN's default would make the fallback too loose to check."""
+    if not device.gpus():
+        yield
+        return
+    convolutions = pytest.importorskip("torch").backends.cudnn.conv
+    convolutions.fp32_precision = "ieee"
+    yield
+    convolutions.fp32_precision = "tf32"
+
+
 @pytest.fixture(
     params=[
         ("numpy", "cpu"),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tvmops.ops.dot import Gemm
+from tvmops.ops.dot import DOT
 from tvmops.ops.operator import Operand
 from tvmops.schedules.family import Family
 
@@ -20,7 +20,7 @@ class FakeFamily(Family):
     choices = {"kind": (0,)}
 
     def variant(self, workload, device):
-        return Gemm.of(workload)
+        return DOT.sizes(workload)
 
     def fits(self, config, variant, device):
         return True
@@ -46,9 +46,9 @@ class ThroughWorkspace(FakeFamily):
 
         @T.prim_func
         def main(
-            A: T.Buffer((m, k), "float16"),
-            B: T.Buffer((k, n), "float16"),
-            C: T.Buffer((m, n), "float16"),
+            A: T.Buffer((1, m, k), "float16"),
+            B: T.Buffer((1, k, n), "float16"),
+            C: T.Buffer((1, m, n), "float16"),
             sums: T.Buffer((m, n), "float32"),
         ):
             T.device_entry()
@@ -56,9 +56,9 @@ class ThroughWorkspace(FakeFamily):
             j = T.thread_id([n])
             sums[i, j] = T.float32(0)
             for r in range(k):
-                sums[i, j] += T.float32(A[i, r]) * T.float32(B[r, j])
+                sums[i, j] += T.float32(A[0, i, r]) * T.float32(B[0, r, j])
             T.cuda.cta_sync()
-            C[i, n - 1 - j] = T.float16(sums[i, n - 1 - j])
+            C[0, i, n - 1 - j] = T.float16(sums[i, n - 1 - j])
 
         return main
 
@@ -84,20 +84,20 @@ class Faulty(FakeFamily):
 
         @T.prim_func(s_tir=True)
         def main(a: T.handle, b: T.handle, c: T.handle):
-            A = T.match_buffer(a, (m, k), "float32", align=4)
-            B = T.match_buffer(b, (k, n), "float32", align=4)
-            C = T.match_buffer(c, (m, n), "float32", align=4)
+            A = T.match_buffer(a, (1, m, k), "float32", align=4)
+            B = T.match_buffer(b, (1, k, n), "float32", align=4)
+            C = T.match_buffer(c, (1, m, n), "float32", align=4)
             if delay_us > 0:
                 T.call_extern("int32", "usleep", delay_us)
             for i, j in T.grid(m // 2 if fault == "half" else m, n):
                 if fault != "adds to output":
-                    C[i, j] = T.float32(0)
+                    C[0, i, j] = T.float32(0)
                 for r in range(0 if fault == "constant" else k):
-                    C[i, j] += A[i, r] * B[r, j]
+                    C[0, i, j] += A[0, i, r] * B[0, r, j]
             if fault == "overrun":
-                C[m, 0] = T.float32(0)
+                C[0, m, 0] = T.float32(0)
             if fault == "underrun":
-                T.call_extern("int32", "bzero", T.address_of(C[0, -1]), T.int64(4))
+                T.call_extern("int32", "bzero", T.address_of(C[0, 0, -1]), T.int64(4))
             if fault == "crash":
                 T.call_extern("int32", "raise", 11)
 

@@ -15,6 +15,31 @@ ACTIVATIONS = {
 }
 
 
+def batch_dot(a, b, transpose_a=False, transpose_b=False):
+    left, right = "ki" if transpose_a else "ik", "jk" if transpose_b else "kj"
+    return np.einsum(f"...{left},...{right}->...ij", a, b)
+
+
+def dense(x, weight, bias=0, activation=None):
+    return ACTIVATIONS[activation](np.einsum("...k,jk->...j", x, weight) + bias)
+
+
+def conv2d(
+    x, weight, bias=0, stride=1, padding=0, dilation=1, groups=1, layout="NCHW", activation=None
+):
+    if layout == "NHWC":
+        x, weight = np.moveaxis(x, -1, 1), np.moveaxis(weight, -1, 1)
+    stride, padding, dilation = (np.broadcast_to(each, 2) for each in (stride, padding, dilation))
+    padded = np.pad(x, [(0, 0), (0, 0), *((each, each) for each in padding)])
+    reach = (np.array(weight.shape[2:]) - 1) * dilation + 1
+    windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (2, 3))
+    patches = windows[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+    grouped = zip(np.split(patches, groups, 1), np.split(weight, groups), strict=True)
+    sums = np.concatenate([np.einsum("ncpqrs,ocrs->npqo", *pair) for pair in grouped], -1)
+    result = ACTIVATIONS[activation](sums + bias)
+    return result if layout == "NHWC" else np.moveaxis(result, -1, 1)
+
+
 def softmax(x, axis=-1, temperature=None):
     weights = np.exp((x - x.max(axis, keepdims=True)) / (temperature or 1))
     return weights / weights.sum(axis, keepdims=True)

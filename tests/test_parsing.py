@@ -39,6 +39,8 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         (b"dot 2x3 4x2 float32", "dot cannot sum 3 against 4"),
         (b"dot 2x2 2x2 float32 bias", "dot has no option 'bias'"),
         (b"dot 2x2 2x2 float32 transpose_a=maybe", "transpose_a must be true or false"),
+        (b"conv2d 1x3x8x8 4x3x3x3 float16 padding=same", "padding must be a whole number, or two"),
+        (b"conv2d 1x3x2x2 4x3x3x3 float16", "the kernel spans 3x3, but the padded image is 2x2"),
         (b"softmax 2x2", "softmax needs a shape and a dtype"),
         (b"softmax 2x2 float32 axis=last", "axis must be a whole number, not 'last'"),
         (b"softmax 2x2 float32 temperature=hot", "temperature must be a number"),
@@ -56,6 +58,15 @@ def test_anything_else_names_its_line_and_cause(tmp_path, bad, cause):
 @pytest.mark.parametrize(
     ("typed", "spelling"),
     [
+        (
+            "dense 8x16x64 32x64 half activation=GELU bias",
+            "dense 128x64 32x64 float16 bias activation=gelu",
+        ),
+        ("batch_dot 2x3x4x5 2x3x5x6 fp32", "batch_dot 6x4x5 6x5x6 float32"),
+        (
+            "conv2d 1x8x8x4 6x3x3x2 fp16 layout=nhwc bias groups=2 stride=(2, 1) padding=1x1",
+            "conv2d 1x4x8x8 6x2x3x3 float16 stride=2,1 padding=1 groups=2 channels_last bias",
+        ),
         ("softmax 2x16x4096 fp16 temperature=0.7", "softmax 32x4096 float16"),
         ("softmax 2x21x8x8 fp16 axis = -3", "softmax 2x21x64 float16 axis=1"),
         ("softmax 2x21x8x8 fp16 axis=1 channels_last", "softmax 128x21 float16"),

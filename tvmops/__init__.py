@@ -5,7 +5,10 @@ The names below, `tvmops.mxnet` and the command line are public. Every other mod
 
 from tvmops.api import (
     add,
+    batch_dot,
+    conv2d,
     copy,
+    dense,
     dot,
     explain,
     groupnorm,
@@ -20,7 +23,10 @@ from tvmops.api import (
 
 __all__ = [
     "add",
+    "batch_dot",
+    "conv2d",
     "copy",
+    "dense",
     "dot",
     "explain",
     "groupnorm",

@@ -1,13 +1,16 @@
 """The public functions."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from tvmops import device, frameworks
 from tvmops.errors import InputError, TvmopsError
 from tvmops.ops import OPERATORS
+from tvmops.ops.batch_dot import BATCH_DOT
+from tvmops.ops.conv2d import CONV2D
+from tvmops.ops.dense import DENSE
 from tvmops.ops.dot import DOT
 from tvmops.ops.elementwise import ADD, COPY, MUL
 from tvmops.ops.groupnorm import GROUPNORM
@@ -20,6 +23,7 @@ from tvmops.runtime import dispatch, modes
 from tvmops.runtime.policy import Explanation
 
 A = TypeVar("A")
+Pair = int | Sequence[int]
 
 
 def dot(
@@ -32,6 +36,44 @@ def dot(
     """
     run = dispatch.runner(DOT, (a, b), (transpose_a, transpose_b), out)
     result: A = run(a, b) if out is None else run(a, b, out=out)
+    return result
+
+
+def batch_dot(a: A, b: A, *, transpose_a: bool = False, transpose_b: bool = False) -> A:
+    """Multiply the matrices in a's last two axes by those in b's. The other axes must be equal."""
+    result: A = dispatch.runner(BATCH_DOT, (a, b), (transpose_a, transpose_b), None)(a, b)
+    return result
+
+
+def dense(x: A, weight: A, bias: A | None = None, *, activation: str | None = None) -> A:
+    """`activation(x @ weight.T + bias)`, where `weight` has a row for each output."""
+    arrays = (x, weight) if bias is None else (x, weight, bias)
+    result: A = dispatch.runner(DENSE, arrays, (bias is not None, activation), None)(*arrays)
+    return result
+
+
+def conv2d(
+    x: A,
+    weight: A,
+    bias: A | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    layout: str = "NCHW",
+    activation: str | None = None,
+) -> A:
+    """Slide the filters over the zero-padded images, add `bias`, then apply the activation.
+
+    `weight` is OIHW, or with layout NHWC it is OHWI. A pair is for the height, then the width.
+    """
+    arrays = (x, weight) if bias is None else (x, weight, bias)
+    pairs: tuple[Pair, ...] = stride, padding, dilation
+    if list in map(type, pairs):  # which could be no key of the dispatcher's table
+        pairs = tuple(tuple(each) if isinstance(each, list) else each for each in pairs)
+    options = bias is not None, *pairs, groups, layout, activation
+    result: A = dispatch.runner(CONV2D, arrays, options, None)(*arrays)
     return result
 
 
@@ -110,8 +152,8 @@ def tune(
     """Search for about `budget` seconds for this call's fastest kernel, and log it.
 
     The winner is timed against the arrays' framework under its present thread count and precision.
-    Only the arrays' shapes, dtype and device are read. If the call needs a gradient, the backward
-    kernel is tuned too. Returns what `explain` says afterwards.
+    Only the arrays' shapes, dtype and device are read. If the call needs a gradient, the
+    kernels that serve training are tuned. Returns what `explain` says afterwards.
     """
     from tvmops.tuning.tuner import Request, run_tuner  # XGBoost takes a second to import
 
@@ -123,8 +165,8 @@ def tune(
         raise InputError(f"budget must be a positive number of seconds, not {budget}")
     settings = Settings(*framework.conditions(call)[:2])
     where = device.find(call.kind, call.index)
-    trains = operator.has_backward and framework.needs_gradient(arrays)
-    workload = call.workload.backward() if trains else call.workload
+    in_training = operator.in_training(call.workload) if framework.needs_gradient(arrays) else None
+    workload = in_training or call.workload
     try:
         outcomes = run_tuner(Request([workload], where, budget, framework.name, settings))
     finally:

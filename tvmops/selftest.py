@@ -14,6 +14,7 @@ from tvmops.tuning.invocation import Invocation
 _SIDE = 256
 _WORKLOADS = [
     "dot 200x136 136x264 {}",
+    "conv2d 2x24x9x9 16x24x3x3 {} padding=1 bias activation=relu",
     "softmax 33x1001 {}",
     "groupnorm 2x24x9x9 {} num_groups=4 channels_last activation=silu",
     "layernorm 70x264 {} backward",

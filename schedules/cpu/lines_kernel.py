@@ -94,7 +94,7 @@ class _Cpu:
 class _KeptExponentials(VectorMath):
     """The result's memory holds the exponentials from the pass that sums them to the last one."""
 
-    output: Any
+    output: Any = None
     index: Any = None  # of the elements at hand
     are_kept: bool = False
 

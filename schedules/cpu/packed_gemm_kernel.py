@@ -2,22 +2,31 @@
 
 The threads pack a block of B together, into panels as wide as a register tile. Then each takes
 bands of A, packs them into strips as tall as one, and multiplies every strip by every panel.
-
-Sizes are held in variables, not `T.let`s: TVM would inline those and simplify for minutes.
 """
 
-from __future__ import annotations
+from dataclasses import dataclass
+from typing import Any
 
-from typing import TYPE_CHECKING, Any, no_type_check
+from tvm.tirx.script import builder as T
 
-from tvm.script import tirx as T
-
+from tvmops.ops.products import Gemm, Product
+from tvmops.schedules import script
+from tvmops.schedules.cpu.factors import Factors, Line, Matrix
+from tvmops.schedules.cpu.packed_gemm import Config, matrices, partial_sums
 from tvmops.schedules.cpu.registers import RegisterTile
+from tvmops.schedules.cpu.tasks import for_vectors
+from tvmops.schedules.cpu.vector_math import VectorMath
+from tvmops.schedules.script import (
+    assign,
+    consecutive,
+    divide,
+    steps,
+    store,
+    unravel,
+    variable,
+    when,
+)
 from tvmops.workload import ITEM_BYTES
-
-if TYPE_CHECKING:
-    from tvmops.ops.dot import GemmLayout
-    from tvmops.schedules.cpu.packed_gemm import Config
 
 WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
 K_UNROLL = 8
@@ -25,176 +34,172 @@ RUN = 384  # products summed in one chain; longer ones would be less accurate th
 LINE = 16  # float32 values in a cache line
 
 
-def share(total: Any, parts: Any, index: Any) -> Any:
-    """Where part `index` begins when `total` is cut into nearly equal parts."""
-    return total * index // parts
+def packed_gemm(config: Config, product: Product[Any], lanes: int) -> Any:
+    def body() -> None:
+        sizes = product.symbols(lambda name: T.Var(name, "int64"))
+        operands = [*product.operands(sizes), *partial_sums(product, sizes)]
+        arrays = script.flat_arguments(operands, ITEM_BYTES[product.dtype])
+        gemm, columns = matrices(product, sizes), config.vectors * lanes
+        work = T.max(gemm.m, config.rows) * steps(gemm.n, columns) * columns * gemm.k
+        tasks = divide(work * gemm.batch if config.apart else work, WORK_PER_TASK)
+        threads = variable(T.call_extern("int64", "tvmops_limit_tasks", tasks))
+        with (T.parallel if config.apart else T.serial)(gemm.batch) as batch:
+            factors, sums = (
+                Factors.of(product, sizes, arrays, batch),
+                arrays.get("sums", arrays["y"]),
+            )
+            team = 1 if config.apart else threads
+            _Multiplication(config, product, lanes, gemm, factors, sums, team).emit()
+
+    return script.build(body, "cpu")
 
 
-def prefetch_tile(matrix: Any, top: Any, left: Any, rows: int, columns: int) -> None:
-    """For writing. It is harmless outside the matrix."""
-    for i in range(rows):
-        for j in (*range(0, columns, LINE), columns - 1):
-            address = T.address_of(matrix[top + i, left + j])
-            T.evaluate(T.call_intrin("void", "tirx.prefetch", address, 1, 3, 1))
+@dataclass
+class _Multiplication:
+    config: Config
+    product: Product[Any]
+    lanes: int
+    gemm: Gemm
+    factors: Factors
+    partial: Any  # holds the sums between blocks of k
+    team: Any
 
+    def emit(self) -> None:
+        config, gemm = self.config, self.gemm
+        self._columns = config.vectors * self.lanes
+        self._most_panels = max(1, config.width // self._columns)
+        self._b = T.alloc_buffer((self._b_row(self._most_panels, 0), self._columns), "float32")
+        panels = variable(steps(gemm.n, self._columns))
+        n_blocks = variable(steps(panels, self._most_panels))
+        k_blocks = variable(T.max(steps(gemm.k, config.depth), 1))
+        with T.serial(n_blocks) as n_block, T.serial(k_blocks) as k_block:
+            first_panel, self._panels = _share(panels, n_blocks, n_block)
+            self._left = variable(first_panel * self._columns)
+            self._k, self._depth = _share(gemm.k, k_blocks, k_block)
+            self._pack_transposed_b() if self.factors.transpose_b else self._pack_b()
+            self._multiply_block()
 
-def packed_gemm(config: Config, layout: GemmLayout, lanes: int) -> Any:
-    rows, vectors, max_depth = config.rows, config.vectors, config.depth
-    columns = vectors * lanes
-    max_panels = max(1, config.width // columns)
-    dtype, align = layout.dtype, ITEM_BYTES[layout.dtype]
-    band_rows, strip_size = config.strips * rows, rows * (max_depth + lanes)
+    def _together(self, count: Any) -> Any:
+        return T.serial(count) if self.config.apart else T.parallel(count)
 
-    def a_at(strip: Any, i: Any, k: Any) -> Any:
-        """Packed A keeps A's own order, so that packing it is a plain copy."""
-        within = k * rows + i if layout.transpose_a else i * (max_depth + lanes) + k
-        return strip * strip_size + within
-
-    def b_row(panel: Any, k: Any) -> Any:
+    def _b_row(self, panel: Any, k: Any) -> Any:
         """The spare row keeps the panels out of each other's cache sets."""
-        return panel * (max_depth + 1) + k
+        return panel * (self.config.depth + 1) + k
 
-    @no_type_check
-    @T.inline
-    def pack_b(B, packed, k0, depth, j0, panels, N):
-        # Columns past the edge repeat the last one. Their sums are never stored.
-        if layout.transpose_b:
-            for p in T.parallel(panels):
-                for k in range(depth):
-                    for j in T.unroll(columns):
-                        column: T.int64 = T.min(j0 + p * columns + j, N - 1)
-                        packed[b_row(p, k), j] = T.float32(B[column, k0 + k])
-        else:
-            whole: T.int64 = T.min(panels, (N - j0) // columns)
-            for k in T.parallel(depth):
-                for p in range(whole):
-                    for j in T.vectorized(columns):
-                        packed[b_row(p, k), j] = T.float32(B[k0 + k, j0 + p * columns + j])
-                for j in range((panels - whole) * columns):
-                    column: T.int64 = T.min(j0 + whole * columns + j, N - 1)
-                    packed[b_row(whole, k), j] = T.float32(B[k0 + k, column])
+    def _a_at(self, strip: Any, i: Any, k: Any) -> Any:
+        """Packed A keeps A's own order, so that packing it is a plain copy."""
+        rows, pitch = self.config.rows, self.config.depth + self.lanes
+        return strip * rows * pitch + (k * rows + i if self.factors.transpose_a else i * pitch + k)
 
-    @no_type_check
-    @T.inline
-    def pack_a(A, packed, strip, i0, k0, depth, M):
-        # Rows past the edge repeat the last one too.
-        if layout.transpose_a:
-            for k in range(depth):
-                for i in T.unroll(rows):
-                    packed[a_at(strip, i, k)] = T.float32(A[k0 + k, T.min(i0 + i, M - 1)])
-        else:
-            for v in range(depth // lanes):
-                for i in T.unroll(rows):
-                    row: T.int64 = T.min(i0 + i, M - 1)
-                    for e in T.vectorized(lanes):
-                        packed[a_at(strip, i, v * lanes + e)] = T.float32(
-                            A[row, k0 + v * lanes + e]
-                        )
-            for k in range(depth // lanes * lanes, depth):
-                for i in T.unroll(rows):
-                    packed[a_at(strip, i, k)] = T.float32(A[T.min(i0 + i, M - 1), k0 + k])
+    def _pack_b(self) -> None:
+        """Columns past the edge repeat the last one. Their sums are never stored."""
+        b, columns = self.factors.b, self._columns
+        count = variable(T.min(self._panels * columns, self.gemm.n - self._left))
+        whole = variable(divide(count, columns))
+        with self._together(self._depth) as k:
+            if isinstance(b, Matrix):
+                row = b._replace(start=variable(b.offset(self._k + k, self._left)))
+            else:
+                row = Matrix(T.alloc_buffer((self._most_panels * columns,), "float32"), 0, 0)
+                b.copy(self._k + k, self._left, count, Line(row.array, 0, self.lanes))
+            with T.serial(whole) as panel:
+                for j in range(0, columns, self.lanes):
+                    place = [self._b_row(panel, k), consecutive(T.int64(j), self.lanes)]
+                    T.buffer_store(self._b, row.read(0, panel * columns + j, self.lanes), place)
+            with T.serial((self._panels - whole) * columns) as j:
+                value = row.read(0, T.min(whole * columns + j, count - 1))
+                T.buffer_store(self._b, value, [self._b_row(whole, k), j])
 
-    def multiply_step(sums: RegisterTile, a: Any, b: Any, strip: Any, panel: Any, k: Any) -> None:
-        sums.add_outer_product(lambda i: a[a_at(strip, i, k)], b, b_row(panel, k))
+    def _pack_transposed_b(self) -> None:
+        b, columns = self.factors.b, self._columns
+        assert isinstance(b, Matrix)
+        with (
+            self._together(self._panels) as panel,
+            T.serial(self._depth) as k,
+            T.unroll(columns) as j,
+        ):
+            column = variable(T.min(self._left + panel * columns + j, self.gemm.n - 1))
+            T.buffer_store(self._b, b.read(column, self._k + k), [self._b_row(panel, k), j])
 
-    @no_type_check
-    @T.inline
-    def multiply_tile(tile, a, b, strip, panel, depth):
-        for run in range(T.max(T.ceildiv(depth, RUN), 1)):
-            start: T.int64 = run * RUN
-            length: T.int64 = T.min(RUN, depth - start)
-            sums = T.meta_var(RegisterTile(rows, vectors, lanes))
-            for k in range(length // K_UNROLL):
-                for u in T.unroll(K_UNROLL):
-                    multiply_step(sums, a, b, strip, panel, start + k * K_UNROLL + u)
-            for k in range(length // K_UNROLL * K_UNROLL, length):
-                multiply_step(sums, a, b, strip, panel, start + k)
-            if run > 0:
+    def _pack_a(self, packed: Any, strip: Any, top: Any) -> None:
+        """Rows past the edge repeat the last one too."""
+        a, rows, last = self.factors.a, self.config.rows, self.gemm.m - 1
+        if self.factors.transpose_a:
+            assert isinstance(a, Matrix)
+            with T.serial(self._depth) as k, T.unroll(rows) as i:
+                store(packed, self._a_at(strip, i, k), a.read(self._k + k, T.min(top + i, last)))
+            return
+        with T.serial(rows) as i:
+            line = Line(packed, variable(self._a_at(strip, i, 0)), self.lanes)
+            a.copy(variable(T.min(top + i, last)), self._k, self._depth, line)
+
+    def _multiply_block(self) -> None:
+        """Every band of A by one packed block of B. Few bands are cut up, to occupy the team."""
+        config, rows = self.config, self.config.rows
+        bands = variable(steps(self.gemm.m, config.strips * rows))
+        cuts = variable(steps(4 * self.team - 3, bands))
+        with self._together(bands * cuts) as task:
+            a = T.alloc_buffer((self._a_at(config.strips, 0, 0),), "float32")
+            tile = T.alloc_buffer((rows, self._columns), "float32")
+            band, cut = unravel(task, bands)
+            top = variable(band * (config.strips * rows))
+            strips = variable(T.min(config.strips, steps(self.gemm.m - top, rows)))
+            first, panels = _share(self._panels, cuts, cut)
+            with when(panels > 0), T.serial(strips) as strip:
+                self._pack_a(a, strip, top + strip * rows)
+            with T.serial(first, first + panels) as panel, T.serial(strips) as strip:
+                corner = variable(top + strip * rows), variable(self._left + panel * self._columns)
+                self._prefetch_tile(*corner)
+                self._multiply_tile(tile, a, strip, panel)
+                self._store_tile(tile, *corner)
+
+    def _prefetch_tile(self, top: Any, left: Any) -> None:
+        """For writing. It is harmless outside the matrix."""
+        with T.unroll(self.config.rows) as i:
+            for j in (*range(0, self._columns, LINE), self._columns - 1):
+                address = T.address_of(self.partial[self.factors.y.offset(top + i, left + j)])
+                T.evaluate(T.call_intrin("void", "tirx.prefetch", address, 1, 3, 1))
+
+    def _multiply_tile(self, tile: Any, a: Any, strip: Any, panel: Any) -> None:
+        with T.serial(T.max(steps(self._depth, RUN), 1)) as run:
+            start = variable(run * RUN)
+            end = variable(T.min(start + RUN, self._depth))
+            sums = RegisterTile(self.config.rows, self.config.vectors, self.lanes)
+
+            def multiply(first: Any, count: int) -> None:
+                with T.unroll(count) as u:
+                    row = self._b_row(panel, first + u)
+                    sums.add_outer_product(
+                        lambda i: a[self._a_at(strip, i, first + u)], self._b, row
+                    )
+
+            for_vectors(start, end, (K_UNROLL, 1), multiply)
+            with when(run > 0):
                 sums.add_from(tile)
             sums.store(tile)
 
-    @no_type_check
-    @T.inline
-    def store(C, partial, i, j, value, first, last):
-        if first and last:
-            C[i, j] = T.Cast(dtype, value)
-        elif first:
-            partial[i, j] = value
-        elif last:
-            C[i, j] = T.Cast(dtype, partial[i, j] + value)
-        else:
-            partial[i, j] += value
+    def _store_tile(self, tile: Any, top: Any, left: Any) -> None:
+        factors, gemm = self.factors, self.gemm
+        is_last = variable(self._k + self._depth >= gemm.k)
+        with T.serial(T.min(self.config.rows, gemm.m - top)) as i:
 
-    @no_type_check
-    @T.inline
-    def store_tile(C, partial, tile, i0, j0, first, last, M, N):
-        for i in range(T.min(rows, M - i0)):
-            if j0 + columns <= N:
-                for j in T.vectorized(columns):
-                    store(C, partial, i0 + i, j0 + j, tile[i, j], first, last)
-            else:
-                for j in range(N - j0):
-                    store(C, partial, i0 + i, j0 + j, tile[i, j], first, last)
+            def store_vector(j: Any, width: int) -> None:
+                at = consecutive(variable(factors.y.offset(top + i, left + j)), width)
+                total = variable(tile[i, consecutive(j, width)])
+                with when(self._k > 0):
+                    assign(total, total + self.partial[at])
+                with when(is_last):
+                    if self.product.has_bias:
+                        assign(total, total + factors.bias_at(top + i, left + j, width))
+                    store(factors.y.array, at, self.product.activate(VectorMath(), total))
+                with when(T.Not(is_last)):
+                    store(self.partial, at, total)
 
-    @no_type_check
-    @T.inline
-    def multiply_block(A, b, C, partial, j0, panels, k0, depth, team, M, N, K):
-        """Every band of A by one packed block of B. Few bands are cut up, to occupy the team."""
-        first: T.bool = k0 == 0
-        last: T.bool = k0 + depth == K
-        bands: T.int64 = T.ceildiv(M, band_rows)
-        cuts: T.int64 = T.ceildiv(4 * team - 3, bands)
-        for task in T.parallel(bands * cuts):
-            a = T.alloc_buffer((config.strips * strip_size,), "float32")
-            tile = T.alloc_buffer((rows, columns), "float32")
-            top: T.int64 = task % bands * band_rows
-            strips: T.int64 = T.min(config.strips, T.ceildiv(M - top, rows))
-            left: T.int64 = share(panels, cuts, task // bands)
-            right: T.int64 = share(panels, cuts, task // bands + 1)
-            for strip in range(strips):
-                pack_a(A, a, strip, top + strip * rows, k0, depth, M)
-            for panel in range(left, right):
-                for strip in range(strips):
-                    i: T.int64 = top + strip * rows
-                    j: T.int64 = j0 + panel * columns
-                    prefetch_tile(partial, i, j, rows, columns)
-                    multiply_tile(tile, a, b, strip, panel, depth)
-                    store_tile(C, partial, tile, i, j, first, last, M, N)
+            count = variable(T.min(self._columns, gemm.n - left))
+            for_vectors(T.int64(0), count, (self.lanes, 1), store_vector)
 
-    @no_type_check
-    @T.inline
-    def multiply(A, B, C, partial, M, N, K):
-        panels: T.int64 = T.ceildiv(N, columns)
-        work: T.int64 = T.max(M, rows) * panels * columns * K
-        team: T.int64 = T.call_extern("int64", "tvmops_limit_tasks", work // WORK_PER_TASK)
-        b = T.alloc_buffer((b_row(max_panels, 0), columns), "float32")
-        k_blocks: T.int64 = T.max(T.ceildiv(K, max_depth), 1)
-        n_blocks: T.int64 = T.ceildiv(panels, max_panels)
-        for n_block, k_block in T.grid(n_blocks, k_blocks):
-            j0: T.int64 = share(panels, n_blocks, n_block) * columns
-            width: T.int64 = share(panels, n_blocks, n_block + 1) - j0 // columns
-            k0: T.int64 = share(K, k_blocks, k_block)
-            depth: T.int64 = share(K, k_blocks, k_block + 1) - k0
-            pack_b(B, b, k0, depth, j0, width, N)
-            multiply_block(A, b, C, partial, j0, width, k0, depth, team, M, N, K)
 
-    @no_type_check
-    @T.prim_func(s_tir=True)
-    def summing_in_place(a: T.handle, b: T.handle, c: T.handle):
-        M, N, K = T.int64(), T.int64(), T.int64()
-        A = T.match_buffer(a, layout.a(M, K), dtype, align=align)
-        B = T.match_buffer(b, layout.b(K, N), dtype, align=align)
-        C = T.match_buffer(c, (M, N), dtype, align=align)
-        multiply(A, B, C, C, M, N, K)
-
-    @no_type_check
-    @T.prim_func(s_tir=True)
-    def summing_apart(a: T.handle, b: T.handle, c: T.handle, workspace: T.handle):
-        M, N, K = T.int64(), T.int64(), T.int64()
-        A = T.match_buffer(a, layout.a(M, K), dtype, align=align)
-        B = T.match_buffer(b, layout.b(K, N), dtype, align=align)
-        C = T.match_buffer(c, (M, N), dtype, align=align)
-        partial = T.match_buffer(workspace, (M, N), "float32", align=4)
-        multiply(A, B, C, partial, M, N, K)
-
-    return summing_in_place if dtype == "float32" else summing_apart
+def _share(total: Any, parts: Any, index: Any) -> tuple[Any, Any]:
+    """Where a part begins, and its size, when `total` is cut into nearly equal parts."""
+    start = variable(divide(total * index, parts))
+    return start, variable(divide(total * (index + 1), parts) - start)

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from tvm.script import tirx as T
+from tvm.tirx.script import builder as T
 
 
 class RegisterTile:
-    """Its methods write straight-line code into the TVMScript that calls them."""
-
     def __init__(self, rows: int, vectors: int, lanes: int) -> None:
         self._lanes = lanes
         # One buffer for each vector, because TVM puts any buffer of 1 KB or more on the heap.

@@ -10,15 +10,13 @@ from tvm.tirx.script import builder as T
 
 from tvmops.ops.formula import State, Value
 from tvmops.ops.lines_compute import ExactMath, constant, like
+from tvmops.schedules import series
 from tvmops.schedules.folding import FoldingGroup
 from tvmops.schedules.script import assign, consecutive, variable
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's lowest bits
 _LN2_HIGH = 355 / 512  # few bits, so that its multiples are exact
 _EXP_SERIES = [1 / math.factorial(n) for n in range(8)]
-# Abramowitz and Stegun's formula 7.1.26, whose error is under 1.5e-7.
-_ERF_SCALE = 0.3275911
-_ERF_SERIES = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
 
 Visit = Callable[[int, State], None]
 Pause = Callable[[], None] | None
@@ -38,13 +36,10 @@ class VectorMath(ExactMath):
         r = variable(n * (_LN2_HIGH - math.log(2)) + (n * -_LN2_HIGH + x))
         bits = T.reinterpret(str(x.ty.dtype).replace("float", "uint"), rounded)
         power = T.reinterpret(x.ty.dtype, (bits + 127) * 2**23)
-        return variable(_polynomial(r, _EXP_SERIES) * power)
+        return variable(series.polynomial(r, _EXP_SERIES) * power)
 
     def erf(self, x: Value) -> Value:
-        x = variable(x)
-        t = variable(1.0 / (T.abs(x) * _ERF_SCALE + 1.0))
-        size = variable(1.0 - t * _polynomial(t, _ERF_SERIES) * self.exp(x * x * -1.0))
-        return self.if_positive(x, size, size * -1.0)
+        return series.erf(self, x)
 
 
 @dataclass
@@ -83,7 +78,3 @@ class VectorGroup(FoldingGroup):
 
         self.sweep(add, pass_on)
         return tuple(map(join_lanes, long_totals, totals) if self.is_one_line else long_totals)
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    return functools.reduce(lambda total, each: x * total + each, reversed(coefficients))

@@ -1,4 +1,4 @@
-"""Launching the GPU kernels that are bound by memory."""
+"""Launching the kernels of a GPU function."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,17 +27,34 @@ class Launcher:
         self, blocks: Any, threads: int, cluster: int = 1, registers: int | None = None
     ) -> Iterator[tuple[Any, Any]]:
         """Yields the block's index and the thread's. A thread may be held to about `registers`."""
-        with T.attr(0, "tirx.device_entry", True), contextlib.ExitStack() as limit:
-            if registers:
-                resident = max(1, min(_MOST_THREADS, _REGISTERS // registers) // threads)
-                limit.enter_context(T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", resident))
+        resident = registers and max(1, min(_MOST_THREADS, _REGISTERS // registers) // threads)
+        with self.early_kernel(blocks, threads, cluster, resident) as (block, thread):
+            if cluster > 1:  # `Team` waits for this, to know that the others have started
+                T.evaluate(T.ptx.barrier.cluster.arrive.relaxed())
+            self.await_inputs()
+            yield block, thread
+
+    @contextlib.contextmanager
+    def early_kernel(
+        self,
+        blocks: Any,
+        threads: int,
+        cluster: int = 1,
+        resident: int | None = None,
+        shared_bytes: int = 0,
+    ) -> Iterator[tuple[Any, Any]]:
+        """Its body must `await_inputs` before it touches global memory."""
+        wanted = {"launch_bounds_min_blocks_per_sm": resident, "dyn_smem_bytes": shared_bytes}
+        with T.attr(0, "tirx.device_entry", True), contextlib.ExitStack() as attributes:
+            for name, value in wanted.items():
+                if value:
+                    attributes.enter_context(T.attr(0, f"tirx.{name}", value))
             block = T.cta_id([T.Cast("int32", blocks)])
             if cluster > 1:
                 T.cta_id_in_cluster([cluster])
-            thread = T.thread_id([threads])
-            if cluster > 1:  # `Team` waits for this, to know that the others have started
-                T.evaluate(T.ptx.barrier.cluster.arrive.relaxed())
-            if self.overlaps:
-                T.evaluate(T.ptx.griddepcontrol.wait())
-                T.evaluate(T.ptx.griddepcontrol.launch_dependents())
-            yield block, thread
+            yield block, T.thread_id([threads])
+
+    def await_inputs(self) -> None:
+        if self.overlaps:
+            T.evaluate(T.ptx.griddepcontrol.wait())
+            T.evaluate(T.ptx.griddepcontrol.launch_dependents())

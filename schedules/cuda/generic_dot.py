@@ -1,15 +1,19 @@
-"""dot's compute definition on plain CUDA cores: tiles in shared memory, sums in registers."""
+"""A matrix product's definition on plain CUDA cores: tiles in shared memory, sums in registers."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
-from tvmops.ops.dot import GemmLayout
-from tvmops.schedules.cuda.tiling import fits_int32, tile_features
+from tvmops.ops.products import Product
+from tvmops.schedules.cuda.tiling import index_type, tile_features
 from tvmops.schedules.family import Family
+from tvmops.schedules.products import MATRIX_PRODUCTS, product_of
 from tvmops.workload import Workload
 
 SIDE = 16  # a block is SIDE by SIDE threads
+
+#: The definition, and the integer type of its offsets.
+Variant = tuple[Product[Any], str]
 
 
 @dataclass(frozen=True)
@@ -19,36 +23,37 @@ class Config:
     tile_k: int
 
 
-class GenericCudaDot(Family[GemmLayout, Config]):
+class GenericCudaDot(Family[Variant, Config]):
     name = "cuda.generic_dot"
-    revision = 1
-    operators = ("dot",)
+    revision = 2
+    operators = MATRIX_PRODUCTS
     kind = "cuda"
     config_type = Config
     choices = {"tile_m": (16, 64, 128), "tile_n": (16, 64, 128), "tile_k": (16, 32)}
 
-    def variant(self, workload: Workload, device: Device) -> GemmLayout:
-        return GemmLayout.of(workload, index="int32" if fits_int32(workload) else "int64")
+    def variant(self, workload: Workload, device: Device) -> Variant:
+        return product_of(workload), index_type(workload)
 
-    def fits(self, config: Config, variant: GemmLayout, device: Device) -> bool:
+    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
         return True
 
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(tile_m=64, tile_n=64, tile_k=16)
 
     def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
-        return tile_features(config.tile_m, config.tile_n, workload, device)
+        return tile_features(config.tile_m, config.tile_n, 1, workload, device)
 
-    def prim_func(self, config: Config, variant: GemmLayout, device: Device) -> Any:
+    def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
         from tvm.s_tir import Schedule
 
-        schedule = Schedule(variant.prim_func())
+        product, index = variant
+        schedule = Schedule(product.prim_func(index))
         total = schedule.get_sblock("total")
-        schedule.pad_einsum(total, [config.tile_m, config.tile_n, config.tile_k])
+        schedule.pad_einsum(total, [1, config.tile_m, config.tile_n, config.tile_k])
         paddings = schedule.get_producers(total)
-        schedule.reverse_compute_inline(schedule.get_sblock("c"))
+        schedule.reverse_compute_inline(schedule.get_sblock("y"))
 
-        i, j, k = schedule.get_loops(total)
+        batch, i, j, k = schedule.get_loops(total)
         i_tile, i_thread, i = schedule.split(i, [None, SIDE, config.tile_m // SIDE])
         j_tile, j_thread, j = schedule.split(j, [None, SIDE, config.tile_n // SIDE])
         k_tile, k = schedule.split(k, [None, config.tile_k])
@@ -72,6 +77,6 @@ class GenericCudaDot(Family[GemmLayout, Config]):
 
         for loop in (k, i, j):
             schedule.unroll(loop)
-        schedule.bind(schedule.fuse(i_tile, j_tile), "blockIdx.x")
+        schedule.bind(schedule.fuse(batch, i_tile, j_tile), "blockIdx.x")
         schedule.decompose_reduction(total, k_tile)
         return schedule.mod["main"]

@@ -1,17 +1,29 @@
-"""A half-precision matrix product for Hopper: TMA loads feeding wgmma, on a persistent grid."""
+"""Products on Hopper: TMA loads feeding wgmma, on a persistent grid."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
-from tvmops.ops.dot import DOT, Gemm, GemmLayout
-from tvmops.schedules.cuda.tiling import common_vector, count_tiles, tile_features
-from tvmops.schedules.family import Family
+from tvmops.ops.convolution import Convolution, Slide
+from tvmops.schedules.cuda.tensor_cores import (
+    LINE,
+    SPLITS,
+    TensorCoreFamily,
+    Variant,
+    filling_split,
+    joining_bytes,
+)
+from tvmops.schedules.cuda.tiling import count_tiles
+from tvmops.schedules.products import gemm_of, product_of
 from tvmops.workload import Workload
 
-TILE_K = 64  # one 128-byte row, the widest that TMA swizzles
-SLAB = 64 * 64  # elements in the unit of the epilogue's stores
-STORE_SLABS = 2  # per consumer: one is filled while the other leaves
+TILE_K = LINE  # one 128-byte row, the widest that TMA swizzles
+SLAB = 16 * LINE  # elements in the unit of a warp's stores
+STORE_SLABS = 2  # per warp: one is filled while the other leaves
+
+_WORKING_REGISTERS = 32  # of a thread, besides its sums
+_RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 @dataclass(frozen=True)
@@ -22,66 +34,101 @@ class Config:
     stages: int
     cluster_m: int  # blocks that share one load of B
     cluster_n: int  # blocks that share one load of A
-    group: int  # see `grouped_order`
-
-    @property
-    def sums_per_thread(self) -> int:
-        return self.tile_m * self.tile_n // (128 * self.consumers)
+    group: int  # see `Grid`
+    split: int
+    joined: int = 0
 
     @property
     def shared_bytes(self) -> int:
         operands = self.stages * (self.tile_m + self.tile_n) * TILE_K
-        return 2 * (operands + self.consumers * STORE_SLABS * SLAB) + 16 * self.stages
+        slabs = 4 * self.consumers * STORE_SLABS * SLAB
+        return 2 * (operands + slabs) + 16 * self.stages + joining_bytes(self)
+
+    def resident(self, variant: Variant, device: Device) -> int:
+        """The blocks that fit a multiprocessor. With two, one multiplies while the other stores."""
+        sums = (
+            self.tile_m * self.tile_n // (128 * self.consumers) * (2 if variant.planes > 1 else 1)
+        )
+
+        def fit(blocks: int) -> bool:
+            warps_per_scheduler = math.ceil(blocks * (4 * self.consumers + 1) / 4)
+            registers = min(255, 512 // warps_per_scheduler)
+            shared_bytes = blocks * self.shared_bytes + (blocks - 1) * _RESERVED_BYTES
+            return sums + _WORKING_REGISTERS <= registers and shared_bytes <= device.shared_bytes
+
+        return sum(map(fit, (1, 2)))
 
 
-class HopperGemm(Family[GemmLayout, Config]):
+class HopperGemm(TensorCoreFamily[Config]):
     name = "cuda.hopper_gemm"
-    revision = 1
-    operators = ("dot",)
-    kind = "cuda"
-    pipeline = "tirx"
+    revision = 2
     config_type = Config
     choices = {
         "tile_m": (64, 128, 256),
-        "tile_n": (64, 128, 256),
+        "tile_n": (64, 128, 192, 256),
         "consumers": (1, 2),
-        "stages": (4, 6, 8),
+        "stages": (3, 4, 6, 8),
         "cluster_m": (1, 2),
         "cluster_n": (1, 2),
         "group": (8, 16),
+        "split": SPLITS,
+        "joined": (0, 1),
     }
 
-    def variant(self, workload: Workload, device: Device) -> GemmLayout | None:
-        sizes = [size for operand in DOT.operands(workload) for size in operand.shape]
-        accepted = (
-            device.arch == "sm_90a"
-            and workload.dtype != "float32"
-            and common_vector(workload) == 8
-            and all(0 < size < 2**30 for size in sizes)
-        )
-        return GemmLayout.of(workload, "int32", vector=8) if accepted else None
+    def variant(self, workload: Workload, device: Device) -> Variant | None:
+        product = product_of(workload)
+        slides = (product.down, product.across) if isinstance(product, Convolution) else ()
+        is_reachable = device.arch == "sm_90a" and all(map(_tma_can_follow, slides))
+        return super().variant(workload, device) if is_reachable else None
 
-    def fits(self, config: Config, variant: GemmLayout, device: Device) -> bool:
+    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
         return (
-            config.tile_m >= 64 * config.consumers
-            and config.sums_per_thread <= 128
-            and config.shared_bytes <= device.shared_bytes
+            super().fits(config, variant, device)
+            and config.tile_m >= 64 * config.consumers
+            and not (config.joined and config.cluster_m * config.cluster_n > 1)
+            and config.resident(variant, device) > 0
+        )
+
+    def suits(self, config: Config, variant: Variant, workload: Workload) -> bool:
+        gemm = gemm_of(workload)
+        rows, columns = math.ceil(gemm.m / config.tile_m), math.ceil(gemm.n / config.tile_n)
+        return (
+            config.cluster_m <= rows
+            and config.cluster_n <= columns
+            and (config.group == 8 or min(rows, columns) > 8)
+            and super().suits(config, variant, workload)
         )
 
     def default(self, workload: Workload, device: Device) -> Config:
-        if count_tiles(128, 256, workload) >= device.multiprocessors:
-            return Config(128, 256, consumers=2, stages=4, cluster_m=2, cluster_n=1, group=8)
-        return Config(64, 128, consumers=1, stages=8, cluster_m=1, cluster_n=1, group=8)
-
-    def alignment(self, workload: Workload, variant: GemmLayout) -> int:
-        return 16
+        """The largest tile that keeps most of the GPU busy."""
+        variant = self.variant(workload, device)
+        assert variant
+        for config in [
+            Config(128, 256, 2, stages=4, cluster_m=2, cluster_n=1, group=8, split=1),
+            Config(128, 128, 2, stages=6, cluster_m=1, cluster_n=1, group=8, split=1),
+            Config(64, 128, 1, stages=8, cluster_m=1, cluster_n=1, group=8, split=1),
+        ]:
+            tiles = count_tiles(config.tile_m, config.tile_n, workload)
+            is_busy = tiles >= 0.9 * device.multiprocessors
+            if is_busy and self.candidate(config, workload, device):
+                return config
+        split = filling_split(64, 64, workload, device)
+        return Config(64, 64, 1, stages=6, cluster_m=1, cluster_n=1, group=8, split=split)
 
     def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
-        features = tile_features(config.tile_m, config.tile_n, workload, device)
-        cluster = config.cluster_m * config.cluster_n
-        return features | {"cluster": cluster, "steps": Gemm.of(workload).k / TILE_K}
+        variant = self.variant(workload, device)
+        assert variant
+        return super().features(config, workload, device) | {
+            "cluster": config.cluster_m * config.cluster_n,
+            "resident": config.resident(variant, device),
+        }
 
-    def prim_func(self, config: Config, variant: GemmLayout, device: Device) -> Any:
+    def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
         from tvmops.schedules.cuda.hopper_gemm_kernel import hopper_gemm
 
-        return hopper_gemm(config, variant, device.multiprocessors)
+        return hopper_gemm(config, variant, device)
+
+
+def _tma_can_follow(slide: Slide) -> bool:
+    """The limits of cuTensorMapEncodeIm2col, for an image."""
+    return slide.stride <= 8 and slide.padding <= 127 and slide.reach - slide.padding <= 128

@@ -1,176 +1,178 @@
-"""The kernel of `HopperGemm`.
+"""The main loop of `HopperGemm`.
 
 One thread of each block loads tiles of A and B into a ring. The consumer warpgroups multiply
 them and send their results out through shared memory, while the loads of the next tile go on.
-TMA reads zeros past an edge and writes nothing there, so edges need no code.
 """
 
-from typing import Any, no_type_check
+from collections.abc import Callable
+from typing import Any
 
-from tvm.script import tirx as T
+from tvm.tirx.script import builder as T
 
-from tvmops.ops.dot import GemmLayout
-from tvmops.schedules.cuda import hopper, ptx
+from tvmops.device import Device
+from tvmops.schedules import script
+from tvmops.schedules.cuda import hopper, ptx, tensor_maps
+from tvmops.schedules.cuda.epilogue import BAND, Epilogue, Slabs, StoredSlabs
 from tvmops.schedules.cuda.hopper_gemm import SLAB, STORE_SLABS, TILE_K, Config
-from tvmops.schedules.cuda.tiling import grouped_order
+from tvmops.schedules.cuda.product_kernel import Grid, ProductKernel, Tile
+from tvmops.schedules.cuda.tensor_cores import LINE, VECTOR, Variant
+from tvmops.schedules.script import assign, divide, remainder, variable, when
 
-_STORE = "cp.async.bulk.tensor.2d.global.shared::cta.tile.bulk_group"
+_WARPGROUP, _WGMMA_ROWS, _WGMMA_K = 128, 64, 16
 
 
-def hopper_gemm(config: Config, layout: GemmLayout, multiprocessors: int) -> Any:
-    tile_m, tile_n, consumers = config.tile_m, config.tile_n, config.consumers
-    cluster_m, cluster_n = config.cluster_m, config.cluster_n
-    cluster, dtype = cluster_m * cluster_n, layout.dtype
-    bands = tile_m // consumers // 64  # of 64 rows, wgmma's height, for each consumer
-    band_sums = tile_n // 2
+def hopper_gemm(config: Config, variant: Variant, device: Device) -> Any:
+    def body() -> None:
+        kernel = ProductKernel(variant, config, TILE_K, device.capability)
+        kernel.emit(_MainLoop(kernel, config, device).emit)
 
-    a_tiles = hopper.OperandTiles(0, tile_m, not layout.transpose_a, sharers=cluster_n)
-    b_at = config.stages * a_tiles.size
-    b_tiles = hopper.OperandTiles(b_at, tile_n, layout.transpose_b, sharers=cluster_m)
-    slabs_at = b_at + config.stages * b_tiles.size
-    ring_at = slabs_at + consumers * STORE_SLABS * SLAB
-    operand = ptx.TYPES[dtype]
-    wgmma = f"wgmma.mma_async.sync.aligned.m64n{tile_n}k16.f32.{operand}.{operand}"
-    wgmma_options = (1, 1, int(not a_tiles.k_major), int(not b_tiles.k_major))
+    return script.build(body, "cuda")
 
-    @no_type_check
-    @T.inline
-    def load_tile(ring, step, a_map, b_map, m0, n0, rank, K):
-        rank_m, rank_n = T.meta_var((rank % cluster_m, rank // cluster_m))
-        same_rows: T.let = (1 + (cluster_n - 1) * 2**cluster_m) << rank_m
-        same_columns: T.let = (2**cluster_m - 1) << (rank_n * cluster_m)
-        for k in T.serial(T.ceildiv(K, TILE_K), unroll=False):
-            ring.begin_filling(step[0], 2 * (a_tiles.size + b_tiles.size))
-            a_tiles.load(ring, step[0], a_map, m0, k * TILE_K, rank_n, same_rows)
-            b_tiles.load(ring, step[0], b_map, n0, k * TILE_K, rank_m, same_columns)
-            step[0] += T.uint32(1)
 
-    @no_type_check
-    @T.inline
-    def multiply_tile(sums, ring, step, a_first, b_first, thread, K):
-        for i in T.unroll(bands * band_sums):
-            sums[i] = T.float32(0)
-        hopper.pin(sums, bands * band_sums)
-        for k in T.serial(T.ceildiv(K, TILE_K), unroll=False):
-            stage: T.let = ring.stage(step[0])
-            ring.wait_until_full(step[0])
-            T.ptx.wgmma.fence.sync.aligned()
-            for j in T.unroll(TILE_K // 16):
-                for band in T.unroll(bands):
-                    a = T.meta_var(a_tiles.advance(a_first, stage, 64 * band, 16 * j))
-                    b = T.meta_var(b_tiles.advance(b_first, stage, 0, 16 * j))
-                    registers = T.meta_var(ptx.elements(sums, band * band_sums, band_sums))
-                    T.ptx[wgmma](*registers, a, b, T.ptx.pred(1), *wgmma_options)
-            T.ptx.wgmma.commit_group.sync.aligned()
-            # This step's products stay in flight; the step before has finished with its stage.
-            T.ptx.wgmma.wait_group.sync.aligned(1)
-            if k > 0:
-                ring.release(step[0] - T.uint32(1), thread)
-            step[0] += T.uint32(1)
-        T.ptx.wgmma.wait_group.sync.aligned(0)
-        hopper.pin(sums, bands * band_sums)
-        ring.release(step[0] - T.uint32(1), thread)
+class _MainLoop:
+    def __init__(self, kernel: ProductKernel, config: Config, device: Device) -> None:
+        self._kernel, self._config, variant, y = kernel, config, kernel.variant, kernel.destination
+        self._cluster = config.cluster_m * config.cluster_n
+        self._bands = config.tile_m // config.consumers // _WGMMA_ROWS  # of each warp
+        # A tile of the grid is what a whole cluster computes at once.
+        extents = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+        self._grid, self._resident = Grid(*extents, config.group), config.resident(variant, device)
+        most = self._resident * device.multiprocessors // self._cluster
+        tiles = kernel.count_tiles(self._grid)
+        self._clusters = (
+            tiles if config.joined else T.min(tiles, most)
+        )  # `ClusterSum` adds only once
 
-    @no_type_check
-    @T.inline
-    def store_slab(sums, first, shared, stored, c_map, m0, n0, consumer, thread):
-        slab: T.let = slabs_at + (consumer * STORE_SLABS + stored[0] % STORE_SLABS) * SLAB
-        words = T.alloc_local((4,), "uint32")
-        for j in T.unroll(4):
-            for w in T.unroll(4):
-                ptx.pack_pair(words[w], *ptx.elements(sums, first + 8 * j + 2 * w, 2), dtype)
-            row, column = T.meta_var(
-                (thread // 32 * 16 + thread % 16, 16 * j + thread // 16 % 2 * 8)
+        b_at = config.stages * config.tile_m * TILE_K
+        self._slabs_at = b_at + config.stages * config.tile_n * TILE_K
+        self._a = hopper.FactorTiles(kernel.a, variant.planes, 0, config.tile_m, config.cluster_n)
+        self._b = hopper.FactorTiles(
+            kernel.b, variant.planes, b_at, config.tile_n, config.cluster_m
+        )
+        tma_stores = y.array.dtype != "float32" and y.vector == VECTOR and variant.has_whole_lines
+        self._results = tensor_maps.Results(y, kernel.a.factor.sizes.batch) if tma_stores else None
+
+    def emit(self) -> None:
+        config, launcher, cluster = self._config, self._kernel.launcher, self._cluster
+        producer = _WARPGROUP * config.consumers
+        shape = self._clusters * cluster, producer + 32, config.split if config.joined else cluster
+        with launcher.early_kernel(*shape, self._resident, config.shared_bytes) as (block, thread):
+            size, dtype = config.shared_bytes // 2, self._kernel.variant.dtype
+            shared = T.alloc_buffer((size,), dtype, scope="shared.dyn", align=1024)
+            ring_at = self._slabs_at + 4 * config.consumers * STORE_SLABS * SLAB
+            ring = hopper.Ring(shared, ring_at, config.stages, cluster)
+            with when(thread == 0):
+                ring.initialise(config.consumers)
+                if config.joined:
+                    self._kernel.cluster_sum(shared, producer).initialise()
+            with when(thread == producer):
+                for tensor_map in filter(
+                    None, [self._a.tensor_map, self._b.tensor_map, self._results]
+                ):
+                    tensor_map.prefetch()
+            T.evaluate(T.cuda.cta_sync())
+            if cluster > 1 or config.joined:
+                ptx.meet_cluster()
+
+            # The shuffle and the election let the compiler keep addresses in uniform registers.
+            warp = variable(T.tvm_warp_shuffle(ptx.ALL_LANES, divide(thread, 32), 0, 32, 32))
+            with T.If(warp < producer // 32):
+                with T.Then():
+                    self._consume(ring, block, thread, warp)
+                with T.Else(), when(T.cuda.elect_sync() != 0):
+                    self._produce(ring, block)
+
+    def _produce(self, ring: hopper.Ring, block: Any) -> None:
+        config, (rank_m, rank_n) = self._config, self._ranks(block)
+        same_rows = T.int32(1 + (config.cluster_n - 1) * 2**config.cluster_m) << rank_m
+        same_columns = T.int32(2**config.cluster_m - 1) << (rank_n * config.cluster_m)
+
+        def load(tile: Tile) -> None:
+            load_a = self._a.loader(ring, tile.top, rank_n, same_rows)
+            load_b = self._b.loader(ring, tile.left, rank_m, same_columns)
+            next_step = self._kernel.walk(tile)
+            with T.serial(self._kernel.steps, unroll=False):
+                a_step, b_step = next_step()
+                ring.begin_filling(2 * (self._a.size + self._b.size))
+                load_a(a_step)
+                load_b(b_step)
+                ring.advance()
+
+        self._for_tiles(block, load)
+        if self._cluster > 1:
+            ring.drain()
+
+    def _consume(self, ring: hopper.Ring, block: Any, thread: Any, warp: Any) -> None:
+        config, kernel, lane = self._config, self._kernel, remainder(thread, 32)
+        first_row = divide(warp, 4) * self._bands * _WGMMA_ROWS
+        sums = T.alloc_local((self._bands * config.tile_n // 2,), "float32")
+        multiply = self._multiplier(ring, sums, first_row, remainder(thread, _WARPGROUP))
+        slabs = self._slabs(ring.shared, warp, lane)
+        cluster_sum = kernel.cluster_sum(ring.shared, _WARPGROUP * config.consumers)
+
+        def compute(tile: Tile) -> None:
+            corner = (
+                kernel.stack_of(tile),
+                tile.top + first_row + remainder(warp, 4) * BAND,
+                tile.left,
             )
-            address = T.meta_var(shared.ptr_to([slab + ptx.swizzled(row, column, 64)]))
-            T.ptx["stmatrix.sync.aligned.m8n8.x4.shared.b16"](address, *ptx.elements(words, 0, 4))
-        T.ptx.fence.proxy.async_.shared__cta()
-        # Past this barrier the slab is complete, and the next one is free to be filled.
-        if thread == 0:
-            T.ptx["cp.async.bulk.wait_group.read"](STORE_SLABS - 2)
-        T.ptx.bar.sync(T.uint32(consumer + 1), T.uint32(128))
-        if thread == 0:
-            T.ptx[_STORE](T.address_of(c_map), n0, m0, shared.ptr_to([slab]))
-            T.ptx["cp.async.bulk.commit_group"]()
-        stored[0] += 1
+            shape = self._bands, _WGMMA_ROWS, config.tile_n
+            epilogue = Epilogue(kernel.destination, *corner, *shape, lane)
+            totals = kernel.accumulate(sums, multiply)
+            cluster_sum.add(tile.part, thread, totals, lambda: epilogue.write(totals, slabs))
 
-    def tile_origin(tile: Any, rank: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
-        row, column = grouped_order(tile, rows, columns, config.group)
-        m0 = (row * cluster_m + rank % cluster_m) * tile_m
-        return m0, (column * cluster_n + rank // cluster_m) * tile_n
+        self._for_tiles(block, compute)
+        if isinstance(slabs, hopper.SentSlabs):
+            slabs.wait(unsent=0)
 
-    @no_type_check
-    @T.prim_func
-    def main(a: T.handle, b: T.handle, c: T.handle):
-        T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
-        M, N, K = T.int32(), T.int32(), T.int32()
-        A = T.match_buffer(a, layout.a(M, K), dtype, align=16)
-        B = T.match_buffer(b, layout.b(K, N), dtype, align=16)
-        C = T.match_buffer(c, (M, N), dtype, align=16)
-        a_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        b_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        c_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        hopper.encode_tensor_map(a_map, A, a_tiles.box_rows)
-        hopper.encode_tensor_map(b_map, B, b_tiles.box_rows)
-        hopper.encode_tensor_map(c_map, C, 64)
-        # From here on a "tile" is what a whole cluster computes at once.
-        rows: T.let = T.ceildiv(M, tile_m * cluster_m)
-        columns: T.let = T.ceildiv(N, tile_n * cluster_n)
-        clusters: T.let = T.min(rows * columns, multiprocessors // cluster)
+    def _multiplier(
+        self, ring: hopper.Ring, sums: Any, first_row: Any, thread: Any
+    ) -> Callable[[Any], None]:
+        tile_n, operand = self._config.tile_n, ptx.TYPES[self._kernel.variant.dtype]
+        wgmma = f"wgmma.mma_async.sync.aligned.m64n{tile_n}k16.f32.{operand}.{operand}"
+        options = 1, 1, int(not self._a.k_major), int(not self._b.k_major)
+        a, b = self._a.describer(ring.shared, first_row), self._b.describer(ring.shared, 0)
 
-        T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
-        T.attr({"tirx.dyn_smem_bytes": config.shared_bytes})
-        block = T.cta_id([clusters * cluster])
-        rank = T.cta_id_in_cluster([cluster])
-        tx = T.thread_id([128 * consumers + 32])
-        shared = T.alloc_buffer((config.shared_bytes // 2,), dtype, scope="shared.dyn", align=1024)
-        ring = T.meta_var(hopper.Ring(shared, ring_at, config.stages, cluster))
-        step = T.alloc_local((1,), "uint32")
-        step[0] = T.uint32(0)
-        tile: T.int32 = block // cluster
+        def multiply(count: Any) -> None:
+            hopper.pin(sums)
+            with T.serial(count, unroll=False) as step:
+                stage = variable(ring.stage)
+                ring.wait_until_full()
+                ptx.run("wgmma.fence.sync.aligned")
+                with T.unroll(TILE_K // _WGMMA_K) as j, T.unroll(self._bands) as band:
+                    own = ptx.elements(sums, band * (tile_n // 2), tile_n // 2)
+                    factors = a(stage, _WGMMA_ROWS * band, _WGMMA_K * j), b(stage, 0, _WGMMA_K * j)
+                    adds = T.ptx.pred(T.Cast("int32", T.Or(j > 0, step > 0)))
+                    ptx.run(wgmma, *own, *factors, adds, *options)
+                ptx.run("wgmma.commit_group.sync.aligned")
+                # This step's products stay in flight; the step before has finished with its stage.
+                ptx.run("wgmma.wait_group.sync.aligned", 1)
+                with when(step > 0):
+                    ring.release_previous(thread)
+                ring.advance()
+            ptx.run("wgmma.wait_group.sync.aligned", 0)
+            hopper.pin(sums)
+            ring.release_previous(thread)
 
-        if tx == 0:
-            ring.initialise(consumers)
-        if tx == 128 * consumers:
-            T.ptx.prefetch.tensormap(T.address_of(a_map))
-            T.ptx.prefetch.tensormap(T.address_of(b_map))
-            T.ptx.prefetch.tensormap(T.address_of(c_map))
-        if cluster == 1:
-            T.cuda.cta_sync()
-        else:
-            hopper.cluster_sync()
-        # All of the above overlaps the stream's previous kernel, and ours the next one's start.
-        T.ptx.griddepcontrol.wait()
-        T.ptx.griddepcontrol.launch_dependents()
+        return multiply
 
-        if tx == 128 * consumers:
-            while tile < rows * columns:
-                m0, n0 = tile_origin(tile, rank, rows, columns)
-                load_tile(ring, step, a_map, b_map, m0, n0, rank, K)
-                tile += clusters
-        elif tx < 128 * consumers:
-            # The shuffle tells the compiler that the descriptors are the same across the warp.
-            consumer: T.let = T.tvm_warp_shuffle(0xFFFFFFFF, tx // 128, 0, 32, 32)
-            sums = T.alloc_local((bands * band_sums,), "float32")
-            stored = T.alloc_local((1,), "int32")
-            stored[0] = 0
-            a_first: T.uint64
-            b_first: T.uint64
-            a_tiles.describe(a_first, shared, consumer * bands * 64)
-            b_tiles.describe(b_first, shared, 0)
-            while tile < rows * columns:
-                m0, n0 = tile_origin(tile, rank, rows, columns)
-                multiply_tile(sums, ring, step, a_first, b_first, tx % 128, K)
-                for band in T.unroll(bands):
-                    for j in T.unroll(tile_n // 64):
-                        corner = T.meta_var((m0 + 64 * (consumer * bands + band), n0 + 64 * j))
-                        first = T.meta_var(band * band_sums + 32 * j)
-                        store_slab(sums, first, shared, stored, c_map, *corner, consumer, tx % 128)
-                tile += clusters
-            if tx % 128 == 0:
-                T.ptx["cp.async.bulk.wait_group.read"](0)
-        if cluster > 1:
-            hopper.cluster_sync()  # the others still signal this block's barriers
+    def _slabs(self, shared: Any, warp: Any, lane: Any) -> Slabs:
+        start = self._slabs_at + warp * (STORE_SLABS * SLAB)
+        if self._results:
+            return hopper.SentSlabs(shared, start, self._results, lane)
+        return StoredSlabs(shared, start, LINE, self._kernel.destination, lane)
 
-    return main
+    def _for_tiles(self, block: Any, visit: Callable[[Tile], None]) -> None:
+        config, kernel, (rank_m, rank_n) = self._config, self._kernel, self._ranks(block)
+        number = variable(divide(block, self._cluster))
+        with T.While(number < kernel.count_tiles(self._grid)):
+            tile = kernel.tile(self._grid, number)
+            top, left = tile.top + rank_m * config.tile_m, tile.left + rank_n * config.tile_n
+            # All up to the first wait overlaps the stream's previous kernel.
+            kernel.launcher.await_inputs()
+            visit(tile._replace(top=top, left=left))
+            assign(number, number + self._clusters)
+
+    def _ranks(self, block: Any) -> tuple[Any, Any]:
+        rank, cluster_m = remainder(block, self._cluster), self._config.cluster_m
+        return remainder(rank, cluster_m), divide(rank, cluster_m)

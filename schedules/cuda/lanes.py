@@ -52,7 +52,7 @@ def spread(value: Value, count: int) -> list[Any]:
 class ScalarMath(ExactMath):
     """The special-function unit's results are within two ulps of float32."""
 
-    is_exact: bool  # whether exp must be that good for large arguments too
+    is_exact: bool = True  # whether exp must be that good for large arguments too
 
     def exp(self, x: Value) -> Value:
         return T.exp(x) if self.is_exact else _approximate("ex2", x * math.log2(math.e))

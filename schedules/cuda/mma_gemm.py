@@ -1,12 +1,19 @@
-"""A half-precision matrix product for sm_80 and later: cp.async stages feeding mma.sync."""
+"""Products on sm_80 and later: cp.async stages feeding mma.sync."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
-from tvmops.ops.dot import GemmLayout
-from tvmops.schedules.cuda.tiling import common_vector, count_tiles, fits_int32, tile_features
-from tvmops.schedules.family import Family
+from tvmops.schedules.cuda.tensor_cores import (
+    SPLITS,
+    VECTOR,
+    TensorCoreFamily,
+    Variant,
+    filling_split,
+    joining_bytes,
+)
+from tvmops.schedules.cuda.tiling import count_tiles
+from tvmops.schedules.products import gemm_of
 from tvmops.workload import Workload
 
 SHARED_BYTES = 99 * 1024  # what sm_86, sm_89 and sm_120 give a block
@@ -20,6 +27,8 @@ class Config:
     warps_m: int
     warps_n: int
     stages: int
+    split: int
+    joined: int = 0
 
     @property
     def threads(self) -> int:
@@ -27,56 +36,56 @@ class Config:
 
     @property
     def shared_bytes(self) -> int:
-        """The result leaves through the memory that held the stages."""
-        operands = self.stages * (self.tile_m + self.tile_n) * self.tile_k
-        return 2 * max(operands, self.tile_m * self.tile_n)
+        return 2 * self.stages * (self.tile_m + self.tile_n) * self.tile_k + joining_bytes(self)
 
 
-class MmaGemm(Family[GemmLayout, Config]):
+class MmaGemm(TensorCoreFamily[Config]):
     name = "cuda.mma_gemm"
-    revision = 1
-    operators = ("dot",)
-    kind = "cuda"
-    pipeline = "tirx"
+    revision = 2
     config_type = Config
     choices = {
-        "tile_m": (64, 128, 256),
+        "tile_m": (16, 32, 64, 128, 256),
         "tile_n": (64, 128, 256),
         "tile_k": (32, 64),
-        "warps_m": (2, 4),
+        "warps_m": (1, 2, 4),
         "warps_n": (2, 4),
-        "stages": (3, 4, 5),
+        "stages": (3, 4, 5, 8),
+        "split": SPLITS,
+        "joined": (0, 1),
     }
 
-    def variant(self, workload: Workload, device: Device) -> GemmLayout | None:
-        if device.capability < 80 or workload.dtype == "float32":
-            return None
-        index = "int32" if fits_int32(workload) else "int64"
-        return GemmLayout.of(workload, index, common_vector(workload))
-
-    def fits(self, config: Config, variant: GemmLayout, device: Device) -> bool:
-        warp_tile = config.tile_m // config.warps_m, config.tile_n // config.warps_n
+    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
+        rows, columns = config.tile_m // config.warps_m, config.tile_n // config.warps_n
         return (
-            config.threads <= 256
-            and all(side in (32, 64) for side in warp_tile)
+            super().fits(config, variant, device)
+            and config.threads <= 256
+            and rows in ((config.tile_m,) if config.tile_m <= 32 else (32, 64))
+            and columns in (32, 64)
+            and (variant.planes == 1 or rows * columns < 64 * 64)  # float32 holds its sums twice
+            and min(config.tile_m, config.tile_n) * config.tile_k >= config.threads * VECTOR
             and config.shared_bytes <= SHARED_BYTES
         )
 
+    def suits(self, config: Config, variant: Variant, workload: Workload) -> bool:
+        """Low tiles are for few rows."""
+        is_tall_enough = config.tile_m >= min(64, gemm_of(workload).m // 4)
+        return is_tall_enough and super().suits(config, variant, workload)
+
     def default(self, workload: Workload, device: Device) -> Config:
         if count_tiles(128, 128, workload) >= device.multiprocessors:
-            return Config(128, 128, tile_k=32, warps_m=2, warps_n=2, stages=4)
-        return Config(64, 64, tile_k=64, warps_m=2, warps_n=2, stages=4)
-
-    def alignment(self, workload: Workload, variant: GemmLayout) -> int:
-        return 2 * variant.vector
+            warps_n = 4 if workload.dtype == "float32" else 2
+            large = Config(128, 128, tile_k=32, warps_m=2, warps_n=warps_n, stages=4, split=1)
+            if self.candidate(large, workload, device):
+                return large
+        tile_m, warps_m = (16, 1) if gemm_of(workload).m <= 32 else (64, 2)
+        split = filling_split(tile_m, 64, workload, device)
+        return Config(tile_m, 64, tile_k=64, warps_m=warps_m, warps_n=2, stages=4, split=split)
 
     def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
-        return tile_features(config.tile_m, config.tile_n, workload, device) | {
-            "sums_per_thread": config.tile_m * config.tile_n / config.threads,
-            "vector": common_vector(workload),
-        }
+        sums = config.tile_m * config.tile_n / config.threads
+        return super().features(config, workload, device) | {"sums_per_thread": sums}
 
-    def prim_func(self, config: Config, variant: GemmLayout, device: Device) -> Any:
+    def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
         from tvmops.schedules.cuda.mma_gemm_kernel import mma_gemm
 
-        return mma_gemm(config, variant)
+        return mma_gemm(config, variant, device)

@@ -1,196 +1,144 @@
-"""The kernel of `MmaGemm`.
+"""The main loop of `MmaGemm`.
 
 Two pipelines run at once: global memory to shared memory, several tiles ahead, and shared memory
 to registers, one fragment ahead.
 """
 
-from dataclasses import dataclass
-from typing import Any, no_type_check
+from typing import Any
 
-from tvm.script import tirx as T
+from tvm.tirx.script import builder as T
 
-from tvmops.ops.dot import GemmLayout
+from tvmops.device import Device
+from tvmops.schedules import script
 from tvmops.schedules.cuda import ptx
+from tvmops.schedules.cuda.copied_tiles import CopiedTiles
+from tvmops.schedules.cuda.epilogue import BAND, Epilogue, StoredSlabs
 from tvmops.schedules.cuda.mma_gemm import Config
-from tvmops.schedules.cuda.tiling import grouped_order
+from tvmops.schedules.cuda.product_kernel import Grid, ProductKernel, Tile
+from tvmops.schedules.cuda.tensor_cores import Variant
+from tvmops.schedules.script import assign, divide, remainder, store, variable, when
 
 _GROUP = 8
+_PAST_ANY_K = 2**30
+_MMA_COLUMNS, _MMA_K = 8, 16
 
 
-@dataclass(frozen=True)
-class SharedTile:
-    """A swizzled piece of a matrix, in the matrix's own order, that a block copies together."""
+def mma_gemm(config: Config, variant: Variant, device: Device) -> Any:
+    def body() -> None:
+        kernel = ProductKernel(variant, config, config.tile_k, device.capability)
+        grid = Grid(config.tile_m, config.tile_n, _GROUP)
 
-    offset: int
-    rows: int
-    width: int
-    vector: int  # elements in one copy
-    threads: int
+        def main_loop() -> None:
+            cluster = config.split if config.joined else 1
+            shape = kernel.count_tiles(grid), config.threads, cluster, None, config.shared_bytes
+            with kernel.launcher.early_kernel(*shape) as (block, thread):
+                _Block(kernel, config, kernel.tile(grid, block), thread).run()
 
-    @property
-    def size(self) -> int:
-        return self.rows * self.width
+        kernel.emit(main_loop)
 
-    @property
-    def passes(self) -> int:
-        return self.size // (self.threads * self.vector)
-
-    def at(self, stage: Any, row: Any, column: Any) -> Any:
-        return self.offset + stage * self.size + ptx.swizzled(row, column, self.width)
-
-    def piece(self, index: Any, thread: Any) -> tuple[Any, Any]:
-        """The row and column that a thread copies in one pass."""
-        element = (index * self.threads + thread) * self.vector
-        return element // self.width, element % self.width
-
-    @no_type_check
-    @T.inline
-    def load(self, shared, stage, matrix, top, left, thread):
-        """Start the copy into a stage. What lies outside the matrix reads as zero."""
-        size = T.meta_var(2 * self.vector)
-        for index in T.unroll(self.passes):
-            row, column = T.meta_var(self.piece(index, thread))
-            inside: T.let = top + row < matrix.shape[0] and left + column < matrix.shape[1]
-            at = T.meta_var(self.at(stage, row, column))
-            if self.vector == 1:  # cp.async moves four bytes or more
-                zero = T.meta_var(T.Cast(matrix.dtype, 0))
-                shared[at] = T.if_then_else(inside, matrix[top + row, left + column], zero)
-            else:
-                T.ptx[f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"](
-                    shared.ptr_to([at]),
-                    matrix.ptr_to([top + row, left + column]),
-                    size,
-                    T.Select(inside, T.uint32(size), T.uint32(0)),
-                )
-
-    @no_type_check
-    @T.inline
-    def store(self, shared, matrix, top, left, thread):
-        for index in T.serial(self.passes):
-            row, column = T.meta_var(self.piece(index, thread))
-            if top + row < matrix.shape[0] and left + column < matrix.shape[1]:
-                for e in T.vectorized(self.vector):
-                    matrix[top + row, left + column + e] = shared[self.at(0, row, column) + e]
-
-    @no_type_check
-    @T.inline
-    def load_fragment(self, words, first, shared, stage, start, k, lane, k_major):
-        """Four 8x8 matrices; each eight lanes name their own `start` (along m or n) and `k`."""
-        row, column = T.meta_var((start + lane % 8, k) if k_major else (k + lane % 8, start))
-        T.ptx[f"ldmatrix.sync.aligned.m8n8.x4{'' if k_major else '.trans'}.shared.b16"](
-            *ptx.elements(words, first, 4), shared.ptr_to([self.at(stage, row, column)])
-        )
+    return script.build(body, "cuda")
 
 
-def mma_gemm(config: Config, layout: GemmLayout) -> Any:
-    tile_m, tile_n, tile_k, stages = config.tile_m, config.tile_n, config.tile_k, config.stages
-    warp_m, warp_n = tile_m // config.warps_m, tile_n // config.warps_n
-    down, across, slices = warp_m // 16, warp_n // 8, tile_k // 16  # a warp's grid of mma.sync
-    dtype, align, copying = layout.dtype, 2 * layout.vector, (layout.vector, config.threads)
-    size_type = getattr(T, layout.index)
+class _Block:
+    def __init__(self, kernel: ProductKernel, config: Config, tile: Tile, thread: Any) -> None:
+        self._kernel, self._config, self._tile, self._thread = kernel, config, tile, thread
+        self._warp, self._lane = divide(thread, 32), remainder(thread, 32)
+        rows, self._columns = config.tile_m // config.warps_m, config.tile_n // config.warps_n
+        self._top = divide(self._warp, config.warps_n) * rows
+        self._left = remainder(self._warp, config.warps_n) * self._columns
+        self._down, self._across = (
+            rows // BAND,
+            self._columns // _MMA_COLUMNS,
+        )  # the warp's mma.syncs
 
-    a_tile = SharedTile(0, *layout.a(tile_m, tile_k), *copying)
-    b_tile = SharedTile(stages * a_tile.size, *layout.b(tile_k, tile_n), *copying)
-    c_tile = SharedTile(0, tile_m, tile_n, *copying)
-    a_k_major, b_k_major = not layout.transpose_a, layout.transpose_b
-    mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{ptx.TYPES[dtype]}.{ptx.TYPES[dtype]}.f32"
+        size, dtype = config.shared_bytes // 2, kernel.variant.dtype
+        self._shared = T.alloc_buffer((size,), dtype, scope="shared.dyn", align=128)
+        b_at = config.stages * config.tile_m * config.tile_k
+        self._a = CopiedTiles(kernel.a, self._shared, 0, config.tile_m, config.tile_k)
+        self._b = CopiedTiles(kernel.b, self._shared, b_at, config.tile_n, config.tile_k)
+        starts = [(self._a, tile.top), (self._b, tile.left)]
+        self._loaders = [tiles.loader(start, thread, config.threads) for tiles, start in starts]
+        self._next_step = kernel.walk(tile)
+        self._sums = T.alloc_local((4 * self._down * self._across,), "float32")
+        self._a_words = T.alloc_local((2 * 4 * self._down,), "uint32")
+        self._b_words = T.alloc_local((2 * 2 * self._across,), "uint32")
+        self._loaded, self._reading, self._writing = (variable(T.int32(0)) for _ in range(3))
 
-    def warp_origin(tx: Any) -> tuple[Any, Any]:
-        return tx // 32 // config.warps_n * warp_m, tx // 32 % config.warps_n * warp_n
+    def run(self) -> None:
+        kernel, tile, width = self._kernel, self._tile, self._columns
+        cluster_sum = kernel.cluster_sum(self._shared, self._config.threads)
+        if self._config.joined:
+            with when(self._thread == 0):
+                cluster_sum.initialise()
+            ptx.meet_cluster()
+        kernel.launcher.await_inputs()
+        with T.serial(self._config.stages - 1, unroll=False):
+            self._load_stage()
+            assign(self._writing, self._writing + 1)
+        corner = kernel.stack_of(tile), tile.top + self._top, tile.left + self._left
+        epilogue = Epilogue(kernel.destination, *corner, self._down, BAND, width, self._lane)
+        self._await_stages(unfinished=self._config.stages - 2)
+        self._load_fragments(0)
 
-    @no_type_check
-    @T.inline
-    def load_stage(shared, stage, A, B, m0, n0, k0, tx):
-        a_tile.load(shared, stage, A, *layout.a(m0, size_type(k0)), tx)
-        b_tile.load(shared, stage, B, *layout.b(size_type(k0), n0), tx)
-        T.ptx.cp.async_.commit_group()
+        totals = kernel.accumulate(self._sums, self._multiply)
 
-    @no_type_check
-    @T.inline
-    def load_fragments(a, b, shared, stage, index, tx):
-        """Slice `index` of a stage, into the half of the registers that is not in use."""
-        top, left = T.meta_var(warp_origin(tx))
-        low, high = T.meta_var((tx // 8 % 2 * 8, tx // 16 % 2 * 8))
-        for i in T.unroll(down):
-            first, m = T.meta_var((4 * (index % 2 * down + i), top + 16 * i + low))
-            a_tile.load_fragment(a, first, shared, stage, m, 16 * index + high, tx, a_k_major)
-        for j in T.unroll(across // 2):
-            first, n = T.meta_var((2 * (index % 2 * across + 2 * j), left + 16 * j + high))
-            b_tile.load_fragment(b, first, shared, stage, n, 16 * index + low, tx, b_k_major)
+        self._await_stages(unfinished=0)  # the result leaves through their memory
+        slab = self._warp * (BAND * width)
+        slabs = StoredSlabs(self._shared, slab, width, kernel.destination, self._lane)
+        cluster_sum.add(tile.part, self._thread, totals, lambda: epilogue.write(totals, slabs))
 
-    @no_type_check
-    @T.inline
-    def multiply_fragments(sums, a, b, index):
-        for i in T.unroll(down):
-            for j in T.unroll(across):
-                own = T.meta_var(ptx.elements(sums, 4 * (i * across + j), 4))
-                a_words = T.meta_var(ptx.elements(a, 4 * (index % 2 * down + i), 4))
-                b_words = T.meta_var(ptx.elements(b, 2 * (index % 2 * across + j), 2))
-                T.ptx[mma](*own, *a_words, *b_words, *own)
-
-    @no_type_check
-    @T.inline
-    def round_into_shared(shared, sums, tx):
-        top, left = T.meta_var(warp_origin(tx))
-        word: T.uint32
-        for i in T.unroll(down):
-            for j in T.unroll(across):
-                for half in T.unroll(2):
-                    pair = T.meta_var(ptx.elements(sums, 4 * (i * across + j) + 2 * half, 2))
-                    row = T.meta_var(top + 16 * i + 8 * half + tx % 32 // 4)
-                    at = T.meta_var(c_tile.at(0, row, left + 8 * j + tx % 4 * 2))
-                    ptx.pack_pair(word, *pair, dtype)
-                    T.ptx.st.shared.b32(shared.ptr_to([at]), word)
-
-    @no_type_check
-    @T.prim_func
-    def main(a: T.handle, b: T.handle, c: T.handle):
-        M, N, K = size_type(), size_type(), size_type()
-        A = T.match_buffer(a, layout.a(M, K), dtype, align=align)
-        B = T.match_buffer(b, layout.b(K, N), dtype, align=align)
-        C = T.match_buffer(c, (M, N), dtype, align=align)
-        rows: T.let = T.int32(T.ceildiv(M, tile_m))
-        columns: T.let = T.int32(T.ceildiv(N, tile_n))
-
-        T.device_entry()
-        T.attr({"tirx.dyn_smem_bytes": config.shared_bytes})
-        block = T.cta_id([rows * columns])
-        tx = T.thread_id([config.threads])
-        shared = T.alloc_buffer((config.shared_bytes // 2,), dtype, scope="shared.dyn", align=128)
-        sums = T.alloc_local((4 * down * across,), "float32")
-        a_words = T.alloc_local((2 * 4 * down,), "uint32")
-        b_words = T.alloc_local((2 * 2 * across,), "uint32")
-        row, column = grouped_order(block, rows, columns, _GROUP)
-        m0 = size_type(row) * tile_m
-        n0 = size_type(column) * tile_n
-
-        for ahead in T.serial(stages - 1, unroll=False):
-            load_stage(shared, ahead, A, B, m0, n0, ahead * tile_k, tx)
-        for i in T.unroll(4 * down * across):
-            sums[i] = T.float32(0)
-        T.ptx.cp.async_.wait_group(stages - 2)
-        T.cuda.cta_sync()
-        load_fragments(a_words, b_words, shared, 0, 0, tx)
-
-        reading: T.int32 = 0
-        writing: T.int32 = stages - 1
-        for k in T.serial(T.ceildiv(K, tile_k), unroll=False):
-            for index in T.unroll(slices):
+    def _multiply(self, count: Any) -> None:
+        stages, slices = self._config.stages, self._config.tile_k // _MMA_K
+        with T.unroll(self._sums.shape[0]) as i:
+            store(self._sums, i, 0.0)
+        with T.serial(count, unroll=False):
+            for index in range(slices):
                 if index == slices - 1:
                     # Past this barrier the next stage has arrived and nobody reads this one.
-                    T.ptx.cp.async_.wait_group(stages - 2)
-                    T.cuda.cta_sync()
-                    writing = reading
-                    reading = T.Select(reading == stages - 1, 0, reading + 1)
-                load_fragments(a_words, b_words, shared, reading, (index + 1) % slices, tx)
+                    self._await_stages(unfinished=stages - 2)
+                    assign(self._writing, self._reading)
+                    assign(
+                        self._reading, T.Select(self._reading == stages - 1, 0, self._reading + 1)
+                    )
+                self._load_fragments((index + 1) % slices)
                 if index == 0:
-                    load_stage(shared, writing, A, B, m0, n0, (k + stages - 1) * tile_k, tx)
-                multiply_fragments(sums, a_words, b_words, index)
+                    self._load_stage()
+                self._multiply_fragments(index)
 
-        T.ptx.cp.async_.wait_group(0)
-        T.cuda.cta_sync()
-        round_into_shared(shared, sums, tx)
-        T.cuda.cta_sync()
-        c_tile.store(shared, C, m0, n0, tx)
+    def _load_stage(self) -> None:
+        # A branch would keep the copies from mixing with the products.
+        beyond = variable(T.Select(self._loaded < self._kernel.steps, 0, _PAST_ANY_K))
+        for load, step in zip(self._loaders, self._next_step(), strict=True):
+            load(self._writing, step._replace(k=T.max(step.k, beyond)))
+        ptx.run("cp.async.commit_group")
+        assign(self._loaded, self._loaded + 1)
 
-    return main
+    def _await_stages(self, unfinished: int) -> None:
+        ptx.run("cp.async.wait_group", unfinished)
+        T.evaluate(T.cuda.cta_sync())
+
+    def _load_fragments(self, index: int) -> None:
+        """Slice `index` of a stage, into the half of the registers that is not in use."""
+        lane, stage, k = self._lane, self._reading, _MMA_K * index
+        low, high = remainder(divide(lane, 8), 2) * 8, divide(lane, 16) * 8
+        with T.unroll(self._down) as i:
+            start = self._top + BAND * i + low
+            self._a.load_fragment(self._a_fragment(index, i), stage, start, k + high, lane)
+        with T.unroll(self._across // 2) as j:
+            words = self._b_fragment(index, 2 * j) + self._b_fragment(index, 2 * j + 1)
+            self._b.load_fragment(
+                words, stage, self._left + 2 * _MMA_COLUMNS * j + high, k + low, lane
+            )
+
+    def _multiply_fragments(self, index: int) -> None:
+        operand = ptx.TYPES[self._kernel.variant.dtype]
+        mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{operand}.{operand}.f32"
+        with T.unroll(self._down) as i, T.unroll(self._across) as j:
+            own = ptx.elements(self._sums, 4 * (i * self._across + j), 4)
+            ptx.run(mma, *own, *self._a_fragment(index, i), *self._b_fragment(index, j), *own)
+
+    def _a_fragment(self, index: int, i: Any) -> list[Any]:
+        return ptx.elements(self._a_words, 4 * (index % 2 * self._down + i), 4)
+
+    def _b_fragment(self, index: int, j: Any) -> list[Any]:
+        return ptx.elements(self._b_words, 2 * (index % 2 * self._across + j), 2)

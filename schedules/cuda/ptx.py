@@ -2,15 +2,38 @@
 
 from typing import Any
 
-from tvm.script import tirx as T
+from tvm.tirx.script import builder as T
+
+from tvmops.schedules.script import variable
 
 #: Each dtype's name in PTX.
 TYPES = {"float16": "f16", "bfloat16": "bf16"}
+ALL_LANES = T.uint32(0xFFFFFFFF)
 
 
-def pack_pair(word: Any, low: Any, high: Any, dtype: str) -> Any:
-    """Round two float32 values into one 32-bit word."""
-    return T.ptx[f"cvt.rn.{TYPES[dtype]}x2.f32"](word, high, low)
+def run(instruction: str, *operands: Any) -> None:
+    T.evaluate(T.ptx[instruction](*operands))
+
+
+def in_block(address: Any, rank: Any) -> Any:
+    """The same place in the shared memory of another block of the cluster."""
+    local = variable(T.cuda.cvta_generic_to_shared(address))
+    remote = variable(local)
+    run("mapa.shared::cluster.u32", remote, local, T.Cast("uint32", rank))
+    return remote
+
+
+def meet_cluster() -> None:
+    """It orders only the initialisation of barriers, and so needs no slow fence."""
+    run("barrier.cluster.arrive.relaxed")
+    run("barrier.cluster.wait")
+
+
+def pack_pair(low: Any, high: Any, dtype: str) -> Any:
+    """Two float32 values, rounded into one 32-bit word."""
+    word = variable(T.uint32(0))
+    run(f"cvt.rn.{TYPES[dtype]}x2.f32", word, high, low)
+    return word
 
 
 def elements(buffer: Any, first: Any, count: int) -> list[Any]:

@@ -1,50 +1,37 @@
-"""How the GPU's matrix products cover their output with tiles."""
+"""How the GPU's products cover their output with tiles."""
 
 import math
-from typing import Any
 
 from tvmops.device import Device
-from tvmops.ops.dot import DOT, Gemm
+from tvmops.ops import OPERATORS
+from tvmops.schedules.products import gemm_of
 from tvmops.workload import Workload
 
-#: No tile, with all that its pipeline fetches ahead, reaches further past an edge than this.
+#: No tile reaches further past an edge than this.
 _OVERHANG = 1024
 
 
-def fits_int32(workload: Workload) -> bool:
-    """Whether every offset that a kernel computes, masked ones too, fits 32 bits."""
-    return all(
-        (rows + _OVERHANG) * (columns + _OVERHANG) < 2**31
-        for _, (rows, columns), _ in DOT.operands(workload)
-    )
-
-
-def common_vector(workload: Workload) -> int:
-    """The most half-precision elements, up to 16 bytes, that divide every stored row."""
-    return math.gcd(8, *(operand.shape[1] for operand in DOT.operands(workload)))
+def index_type(workload: Workload) -> str:
+    """One that holds every offset that a generic kernel computes, masked ones too."""
+    operands = OPERATORS[workload.operator].operands(workload)
+    reach = max(each.size + _OVERHANG * (sum(each.shape) + _OVERHANG) for each in operands)
+    return "int32" if reach < 2**29 else "int64"
 
 
 def count_tiles(tile_m: int, tile_n: int, workload: Workload) -> int:
-    gemm = Gemm.of(workload)
-    return math.ceil(gemm.m / tile_m) * math.ceil(gemm.n / tile_n)
+    gemm = gemm_of(workload)
+    return int(gemm.batch * math.ceil(gemm.m / tile_m) * math.ceil(gemm.n / tile_n))
 
 
-def tile_features(tile_m: int, tile_n: int, workload: Workload, device: Device) -> dict[str, float]:
-    gemm = Gemm.of(workload)
-    waves = math.ceil(count_tiles(tile_m, tile_n, workload) / device.multiprocessors)
+def tile_features(
+    tile_m: int, tile_n: int, parts: int, workload: Workload, device: Device
+) -> dict[str, float]:
+    """Each tile's sum is split into `parts`."""
+    batch, m, n, k = gemm_of(workload)
+    waves = math.ceil(parts * count_tiles(tile_m, tile_n, workload) / device.multiprocessors)
     return {
         "waves": waves,
-        "useful_share": gemm.m * gemm.n / (waves * device.multiprocessors * tile_m * tile_n),
+        "useful_share": parts * batch * m * n / (waves * device.multiprocessors * tile_m * tile_n),
         "reuse": tile_m * tile_n / (tile_m + tile_n),
+        "depth": k / parts,
     }
-
-
-def grouped_order(tile: Any, rows: Any, columns: Any, group: int) -> tuple[Any, Any]:
-    """The row and column of a tile. Neighbours walk down `group` rows first, to share L2."""
-    import tvm.tirx
-
-    divide, remainder = tvm.tirx.truncdiv, tvm.tirx.truncmod
-    first_row = divide(tile, group * columns) * group
-    height = tvm.tirx.min(group, rows - first_row)
-    within = remainder(tile, group * columns)
-    return first_row + remainder(within, height), divide(within, height)

@@ -40,6 +40,12 @@ class Vectors:
         for lane in range(self._size):
             store(self._registers, step * self._size + lane, value(lane))
 
+    def clear(self, step: Any) -> None:
+        if self._step_words:
+            self._set(step, [T.uint32(0)] * self._step_words)
+        else:
+            self.fill(step, lambda lane: 0.0)
+
     def load(self, step: Any, buffer: Any, vector: Any) -> None:
         """`vector` counts whole vectors, which is how TVM knows that the access is aligned."""
         T.buffer_store(self._registers, buffer[self._index(vector)], [self._index(step)])

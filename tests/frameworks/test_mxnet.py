@@ -76,8 +76,8 @@ def test_sparse_operands_fall_back(storage):
     assert (calls("tuned"), calls("fallback")) == (1, 1)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_recorded_calls_fall_back_and_get_gradients(dtype):
+@pytest.mark.parametrize(("dtype", "kernels"), [("float32", 0), ("float16", 2)])
+def test_a_recorded_product_falls_back_if_mxnet_has_one(dtype, kernels):
     a, b = mx.nd.ones((4, 5), dtype=dtype), mx.nd.ones((5, 3), dtype=dtype)
     log_a_race(a, b)
     a.attach_grad()
@@ -85,7 +85,7 @@ def test_recorded_calls_fall_back_and_get_gradients(dtype):
         result = tvmops.dot(a, b)
     result.backward()
     assert (a.grad.asnumpy() == 3).all()
-    assert calls("tuned") == 0
+    assert calls("tuned") == kernels
 
 
 def test_the_kernel_runs_where_mxnet_has_no_operator():
@@ -164,6 +164,25 @@ def test_a_hybridized_block_at_a_second_shape_exports_for_plain_mxnet(tmp_path):
         print(block(mx.{"nd" if IS_VERSION_1 else "np"}.ones((2, 3))).asnumpy().tolist())
     """)
     assert output.strip() == "[[3.0, 3.0], [3.0, 3.0]]"
+
+
+def test_products_of_symbols():
+    def layers(module, x, weight, matrix, bias):
+        y = module.conv2d(x, weight, bias, padding=1, layout="NHWC", activation="silu")
+        return module.batch_dot(
+            module.dense(y, matrix, bias, activation="relu"), y, transpose_b=True
+        )
+
+    arrays = Front("mxnet")
+    shapes = {"x": (2, 5, 4, 3), "weight": (6, 3, 3, 3), "matrix": (6, 6), "bias": (6,)}
+    given = {name: arrays.random(*shape) for name, shape in shapes.items()}
+    symbols = {name: mx.sym.var(name) for name in shapes}
+    with pytest.raises(ValueError, match="a weight that was declared with its whole shape"):
+        layers(tvmops, **symbols)
+    symbols["weight"] = mx.sym.var("weight", shape=shapes["weight"])
+    (result,) = layers(tvmops, **symbols).eval(mx.cpu(), **given)
+    exact = layers(references, *map(arrays.values, given.values()))
+    np.testing.assert_allclose(result.asnumpy(), exact, rtol=1e-4, atol=1e-3)
 
 
 def test_the_other_operators_in_a_hybridized_block():

@@ -18,12 +18,14 @@ from tvmops.tuning import verify
 from tvmops.tuning.memory import open_memory
 
 PRODUCT = "dot 520x264 264x392 float16"
+CONVOLUTION = "conv2d 2x64x20x20 72x64x3x3 float16 padding=1 bias"
 GROUPNORM = "groupnorm 2x64x20x20 float16 num_groups=8 channels_last backward"
 CASES = [
     *(
         (schedules.named(f"cuda.{name}"), PRODUCT)
         for name in ["hopper_gemm", "mma_gemm", "generic_dot"]
     ),
+    (schedules.named("cuda.hopper_gemm"), CONVOLUTION),
     (ThroughWorkspace(), PRODUCT),
     (schedules.named("cuda.split_lines"), GROUPNORM),
 ]

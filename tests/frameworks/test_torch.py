@@ -26,14 +26,14 @@ def pair(front):
     return a, b
 
 
-def test_a_call_that_needs_a_gradient_falls_back_and_gets_it(pair):
+def test_a_small_gain_is_given_up_for_a_gradient(pair):
     a, b = pair
     a = torch.nn.Parameter(a)
     assert "gradient" in tvmops.explain(tvmops.dot, a, b).reason
     tvmops.dot(a, b).sum().backward()
     torch.testing.assert_close(a.grad, b.sum(1).expand(64, 64))
     with tvmops.mode("tuned"), pytest.raises(TvmopsError, match="gradient"):
-        tvmops.dot(a, b)
+        tvmops.dot(a, b, out=torch.empty_like(b))
     with torch.no_grad():
         tvmops.dot(a, b)
     with torch.inference_mode():
@@ -84,6 +84,20 @@ def test_a_record_serves_only_its_own_precision(pair):
     assert explanation.path == "fallback"
     assert "call tvmops.tune" in explanation.reason
     assert tvmops.explain(tvmops.dot, *pair).path == "tuned"
+
+
+def test_a_convolutions_record_serves_only_its_own_precision(front):
+    arrays = front.random(1, 8, 9, 9), front.random(8, 8, 3, 3)
+    backend = (torch.backends.cudnn if arrays[0].is_cuda else torch.backends.mkldnn).conv
+    default, other = backend.fp32_precision, "ieee" if arrays[0].is_cuda else "bf16"
+    log_a_call(tvmops.conv2d, arrays, {})
+    assert tvmops.explain(tvmops.conv2d, *arrays).path == "tuned"
+    try:
+        front.framework.set_precision(f"convolutions in {other}", front.device)
+        assert backend.fp32_precision == other
+        assert f"convolutions in {other}" in tvmops.explain(tvmops.conv2d, *arrays).reason
+    finally:
+        backend.fp32_precision = default
 
 
 def test_a_record_serves_only_its_own_thread_count():

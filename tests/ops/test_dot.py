@@ -81,6 +81,42 @@ def test_infinity_and_nan_reach_only_the_outputs_that_depend_on_them(front, dtyp
     np.testing.assert_array_equal(front.values(result), expected)
 
 
+@pytest.mark.parametrize("k", [1, 16, 1000])
+@pytest.mark.parametrize("spread", ["none", "positive", "elements", "along k", "tiny by huge"])
+def test_float32_is_as_accurate_as_the_frameworks(front, spread, k):
+    if front.name != "torch":
+        pytest.skip("one peer is enough")
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((200, k)), rng.standard_normal((k, 200))
+    along_k = 10 ** rng.uniform(-30, 30, k)
+    a, b = {
+        "none": (a, b),
+        "positive": (abs(a), abs(b)),
+        "elements": (
+            a * 10 ** rng.uniform(-15, 15, a.shape),
+            b * 10 ** rng.uniform(-15, 15, b.shape),
+        ),
+        "along k": (a * along_k, b / along_k[:, None]),
+        "tiny by huge": (a * 1e-35, b * 1e35),
+    }[spread]
+    a, b = front.array(a), front.array(b)
+    exact, scale = (f(front.values(a)) @ f(front.values(b)) for f in (np.positive, np.abs))
+
+    def error(mode):
+        with tvmops.mode(mode):
+            return (abs(front.values(tvmops.dot(a, b)) - exact) / scale).max()
+
+    assert error("tuned") <= 2 * error("fallback")
+
+
+def test_float32_products_of_special_values(front):
+    special = np.array([np.inf, -np.inf, np.nan, 0, 1, -1 / 3, 3.4e38, -1e-30, 1e30], "float32")
+    with tvmops.mode("tuned"):
+        result = tvmops.dot(front.array(special[:, None]), front.array(special[None]))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(front.values(result), np.outer(special, special), rtol=2**-22)
+
+
 def test_subnormal_results_are_kept(front):
     if front.framework.name == "mxnet":
         pytest.skip("MXNet 2 has its threads flush them, for its own operators and ours")

@@ -58,7 +58,7 @@ class Step:
             result = self.function(
                 **{k: v.requires_grad_() for k, v in values.items()}, **self.options
             )
-        result.backward(torch.tensor(self.front.values(self.dy)))
+        result.backward(torch.tensor(self.front.values(self.dy)).reshape(result.shape))
         return {name: each.grad.numpy() for name, each in values.items()}
 
 

@@ -1,9 +1,10 @@
-// Enough of CUDA to run the memory-bound kernels' source on a CPU, a cluster at a time.
+// Enough of CUDA to run the kernels' source on a CPU, a cluster at a time.
 // Each thread is a fibre, which gives way only at a shuffle or a barrier.
 #include <math.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <csetjmp>
 #include <cstdint>
 #include <cstring>
@@ -15,6 +16,8 @@
 using std::max;
 using std::min;
 using uint = unsigned;
+using ushort = unsigned short;
+#define CUDART_INF_F INFINITY
 using half = _Float16;
 struct alignas(8) uint2 { uint words[2]; };
 struct alignas(16) uint4 { uint words[4]; };
@@ -42,12 +45,15 @@ struct nv_bfloat16 {
   }
 };
 
+static half __float2half_rn(float x) { return x; }
+static nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
+
 struct Barrier { int arrived = 0, round = 0; };
-struct Warp { Barrier barrier; float values[32]; };
+struct Warp { Barrier barrier; char values[32 * 24]; };
 struct Block {
-  Barrier barrier;
+  std::vector<uint> shared;
+  Barrier barrier, warpgroups[8];
   Warp warps[32];
-  std::vector<float> shared = std::vector<float>(12 << 10, NAN);
 };
 struct Thread {
   int index, rank, cluster_round;
@@ -56,7 +62,9 @@ struct Thread {
   jmp_buf resume;
 };
 
-struct { int x; } threadIdx, blockIdx;
+constexpr int kRankShift = 24;  // in an address of a cluster's shared memory
+
+static struct { int x; } threadIdx, blockIdx;
 static std::vector<Block> blocks;
 static std::function<void()> kernel;
 static Barrier cluster;
@@ -69,23 +77,35 @@ static int Arrive(Barrier& barrier, int expected) {
   if (++barrier.arrived == expected) barrier = {0, round + 1};
   return round;
 }
+static void Yield() {
+  if (!_setjmp(self->resume)) _longjmp(scheduler, 1);
+}
 static void Wait(Barrier& barrier, int round) {
-  while (barrier.round == round) {
-    if (!_setjmp(self->resume)) _longjmp(scheduler, 1);
-  }
+  while (barrier.round == round) Yield();
 }
 
-static float __shfl_xor_sync(uint, float value, int bit, int) {
-  Warp& warp = blocks[self->rank].warps[self->index / 32];
-  warp.values[self->index % 32] = value;
-  Wait(warp.barrier, Arrive(warp.barrier, 32));
-  float other = warp.values[self->index % 32 ^ bit];
-  Wait(warp.barrier, Arrive(warp.barrier, 32));
-  return other;
+#define BUILTIN(name) tvm_builtin_##name
+static void BUILTIN(cuda_warp_sync)() {
+  Barrier& barrier = blocks[self->rank].warps[self->index / 32].barrier;
+  Wait(barrier, Arrive(barrier, 32));
 }
+template <class Value> static std::array<Value, 32> Exchange(Value own) {
+  char* values = blocks[self->rank].warps[self->index / 32].values;
+  std::array<Value, 32> all;
+  memcpy(values + self->index % 32 * sizeof own, &own, sizeof own);
+  BUILTIN(cuda_warp_sync)();
+  memcpy(&all, values, sizeof all);
+  BUILTIN(cuda_warp_sync)();
+  return all;
+}
+static float __shfl_xor_sync(uint, float value, int bit, int) {
+  return Exchange(value)[self->index % 32 ^ bit];
+}
+static float __shfl_sync(uint, float value, int lane, int) { return Exchange(value)[lane]; }
 static int __shfl_sync(uint, int same_in_every_lane, int, int) { return same_in_every_lane; }
-static float* Shared(int offset) { return &blocks[self->rank].shared[offset]; }
+static float* Shared(int offset) { return reinterpret_cast<float*>(&blocks[self->rank].shared[offset]); }
 static float max(float a, float b) { return fmaxf(a, b); }
+static float min(float a, float b) { return fminf(a, b); }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static uint __funnelshift_r(uint low, uint high, uint bits) {
   return (uint64_t{high} << 32 | low) >> bits;
@@ -93,7 +113,6 @@ static uint __funnelshift_r(uint low, uint high, uint bits) {
 static float ex2_approx(float x) { return exp2f(x); }
 static float rcp_approx(float x) { return 1 / x; }
 
-#define BUILTIN(name) tvm_builtin_##name
 static void BUILTIN(cuda_cta_sync)() {
   Barrier& barrier = blocks[self->rank].barrier;
   Wait(barrier, Arrive(barrier, block_size));
@@ -101,10 +120,12 @@ static void BUILTIN(cuda_cta_sync)() {
 static void cluster_arrive() { self->cluster_round = Arrive(cluster, block_size * blocks.size()); }
 static void cluster_wait() { Wait(cluster, self->cluster_round); }
 static uint BUILTIN(cluster_ctaid_x)() { return self->rank; }
-static uint BUILTIN(cuda_cvta_generic_to_shared)(float* address) { return 4 * (address - Shared(0)); }
-static void map_to_rank(uint& remote, uint local, uint rank) { remote = rank << 16 | local; }
+static uint BUILTIN(cuda_cvta_generic_to_shared)(void* address) {
+  return static_cast<char*>(address) - reinterpret_cast<char*>(Shared(0));
+}
+static void map_to_rank(uint& remote, uint local, uint rank) { remote = rank << kRankShift | local; }
 static void store_in_cluster(uint at, float value) {
-  blocks[at >> 16].shared[(at & 0xFFFF) / 4] = value;
+  memcpy(&blocks[at >> kRankShift].shared[at % (1 << kRankShift) / 4], &value, 4);
 }
 
 static void RunThread() {
@@ -122,12 +143,13 @@ static void Resume(Thread& thread, int first_block) {
   setcontext(&thread.start);
 }
 
-static void Launch(int grid, int cluster_size, int threads, std::function<void()> function) {
+static void Launch(int grid, int cluster_size, int threads, int shared_bytes,
+                   std::function<void()> function) {
   constexpr size_t kStack = 1 << 17;
   std::unique_ptr<char[]> stacks(new char[kStack * cluster_size * threads]);
   kernel = function, block_size = threads;
   for (int first = 0; first < grid; first += cluster_size) {
-    blocks.assign(cluster_size, {}), cluster = {};
+    blocks.assign(cluster_size, {std::vector<uint>(shared_bytes / 4, ~0u)}), cluster = {};
     std::vector<Thread> team(cluster_size * threads);
     for (int i = 0; i < int(team.size()); ++i) {
       team[i].index = i % threads, team[i].rank = i / threads;

@@ -1,32 +1,76 @@
-"""Runs a memory-bound CUDA kernel's generated source on the CPU, to check its logic without a GPU.
+"""Runs a CUDA kernel's generated source on the CPU, to check its logic without a GPU.
 
 It says nothing of speed or of races. These functions import TVM, so only workers call them.
 """
 
+import contextlib
 import ctypes
+import functools
 import itertools
 import re
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from tvmops import device
 from tvmops.runtime import cache, compiler, glue, launch
 from tvmops.tuning.testbed import Testbed
 
+PTX = "tvm_builtin_ptx_"
 STAND_INS = {
-    r"tvm_builtin_ptx_griddepcontrol\w+\(\)": "",
-    r"tvm_builtin_ptx_barrier_cluster_(arrive|wait)\w*": r"cluster_\1",
-    r"tvm_builtin_ptx_mapa\w+": "map_to_rank",
-    r"tvm_builtin_ptx_st_shared__cluster\w+": "store_in_cluster",
+    PTX + r"griddepcontrol\w+\(\)": "",
+    PTX + r"barrier_cluster_(arrive|wait)\w*": r"cluster_\1",
+    PTX + r"mapa\w+": "map_to_rank",
+    PTX + r"st_shared__cluster\w+": "store_in_cluster",
     r"tvm_builtin_\w*ctaid_y\w*\(\)": "0",
     r'extern "C" __global__ void __launch_bounds__\(.*?\)': "static void",
     r"alignas\(64\) ": "",
+    r"extern __shared__ __align__\(\d+\) (\w+) (\w+)\[\]": r"\1* \2 = (\1*)Shared(0)",
+    r"const __grid_constant__ CUtensorMap": "const CUtensorMap&",
+    r"tvm_builtin_elect\w+": "elect",
+    r"\bpin\(.*\);": "",
+    PTX + r"cvt_(b?f16)x2\w+": r"pack_pair<\1>",
+    PTX + r"st_shared_b32": "store_word",
+    PTX + r"st_async\w+": "send_sums",
+    PTX + r"ld_\w+": "load_sums",
+    PTX + r"cp_async_cg\w+": "copy_async",
+    PTX + r"cp_async_commit\w+": "commit_copies",
+    PTX + r"cp_async_wait\w+_(\d+)\(\)": r"await_copies(\1)",
+    PTX + r"ldmatrix\w+_trans_\w+": "load_matrices<true>",
+    PTX + r"ldmatrix\w+": "load_matrices<false>",
+    PTX + r"mma\w+_(b?f16)_f32": r"mma<\1>",
+    PTX + r"mbarrier_init\w+": "barrier_init",
+    PTX + r"mbarrier_arrive\w+cluster\w+": "barrier_arrive_in_cluster",
+    PTX + r"mbarrier_arrive\w+": "barrier_arrive",
+    PTX + r"cp_async_bulk_tensor_g2s\w+im2col\w+": "load_patches",
+    PTX + r"cp_async_bulk_tensor_g2s\w+": "load_box",
+    PTX + r"cp_async_bulk_tensor_s2g\w+": "store_box",
+    PTX + r"wgmma\w+m64n(\d+)k16\w+_(b?f16)_1_1_(\d)_(\d)": r"wgmma<\2, \1, \3, \4>",
+    PTX + r"wgmma_wait\w+": "await_wgmma",
+    PTX + r"(fence|prefetch|wgmma|cp_async_bulk)\w+": "nothing",
+    r"<f16\b": "<half",
+    r"<bf16\b": "<nv_bfloat16",
 }
 C_TYPES = {"int": ctypes.c_int, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
 
 
 def verify(candidate, workload):
     """As the tuner would, between guard bands."""
+    with _emulating(candidate, workload) as run:
+        return Testbed(workload, device.cpu()).verify(run)
+
+
+def compute(candidate, workload, *inputs):
+    """The first output."""
+    with _emulating(candidate, workload) as run:
+        outputs = [np.empty(each.shape, each.dtype) for each in (run.outputs[0], *run.extras)]
+        run([array.ctypes.data for array in (*inputs, *outputs)])
+        return outputs[0]
+
+
+@contextlib.contextmanager
+def _emulating(candidate, workload):
     compiler.start()
     import tvm
 
@@ -37,6 +81,8 @@ def verify(candidate, workload):
         library = _compile_for_host(source, kernels, Path(folder))
         # TVM's host code looks among the global functions for those that its module lacks.
         tvm.register_global_func("__tvm_set_device", lambda *device: None, override=True)
+        describe = functools.partial(_describe_tiles, library)
+        tvm.register_global_func("runtime.cuTensorMapEncodeTiled", describe, override=True)
         for name, parameters in kernels.items():
             tvm.register_global_func(name, _launcher(library, name, parameters), override=True)
         module.clear_imports()
@@ -44,34 +90,43 @@ def verify(candidate, workload):
         module.export_library(host.path, fcompile=compiler._link)
         glue.load_cuda_runtime, launch.binaries.obtain = lambda: None, lambda candidate: host
         launch._load.cache_clear()
-        return Testbed(workload, device.cpu()).verify(launch.Launch(candidate, workload, 0))
+        yield launch.Launch(candidate, workload, 0)
 
 
 def _compile_for_host(source, kernels, folder):
     code = source[source.index('extern "C" __global__') :]
+    for name, parameters in kernels.items():
+        names = ", ".join(each.split()[-1] for each in parameters.split(","))
+        code += f"""extern "C" void run_{name}({parameters}, const int* s) {{
+            Launch(s[0], s[1], s[2], s[3], [&] {{ {name}({names}); }}); }}\n"""
     for pattern, stand_in in STAND_INS.items():
         code = re.sub(pattern, stand_in, code)
     code = "".join(map(_place_shared_arrays, re.split(r"(?=static void)", code)))
-    for name, parameters in kernels.items():
-        names = ", ".join(each.split()[-1] for each in parameters.split(","))
-        code += f"""extern "C" void run_{name}({parameters}, int grid, int ranks, int threads) {{
-            Launch(grid, ranks, threads, [=] {{ {name}({names}); }}); }}\n"""
-    header = Path(__file__).with_name("emulated_cuda.h")
+    header = Path(__file__).with_name("emulated_tensor_cores.h")
     (folder / "kernels.cc").write_text(f'#include "{header}"\n{code}')
     options = [
         "-w",
+        "-std=c++17",
+        "-fno-strict-aliasing",
+        "-Wl,-Bsymbolic",
         "-U_FORTIFY_SOURCE",
         "-fsanitize=alignment",
         "-fsanitize-undefined-trap-on-error",
     ]
     glue.run_compiler(folder / "kernels.so", [str(folder / "kernels.cc")], options)
-    return ctypes.CDLL(str(folder / "kernels.so"))
+    return ctypes.CDLL(
+        str(folder / "kernels.so"), ctypes.RTLD_GLOBAL
+    )  # the glue finds a driver in it
 
 
 def _place_shared_arrays(kernel):
     declaration = r"__shared__ float (\w+)\[(\d+)\]"
     offsets = itertools.accumulate([0, *(int(size) for _, size in re.findall(declaration, kernel))])
     return re.sub(declaration, lambda found: f"float* {found[1]} = Shared({next(offsets)})", kernel)
+
+
+def _describe_tiles(library, tensor_map, dtype, rank, data, *numbers):
+    library.describe_tiles(tensor_map, data, (ctypes.c_int64 * len(numbers))(*numbers))
 
 
 def _launcher(library, name, parameters):
@@ -81,8 +136,11 @@ def _launcher(library, name, parameters):
 
     def run(*arguments):
         own, sizes = arguments[: len(types)], arguments[len(types) :]
-        *cluster, grid, threads = sizes
+        # No block has more than 1024 threads, and no kernel as little dynamic shared memory.
+        *cluster, grid, threads, shared = sizes if sizes[-1] > 1024 else (*sizes, 48 << 10)
         values = [kind(value) if kind else value for kind, value in zip(types, own, strict=True)]
-        library[f"run_{name}"](*values, grid, *(cluster or [1]), threads)
+        library[f"run_{name}"](
+            *values, (ctypes.c_int * 4)(grid, *(cluster or [1]), threads, shared)
+        )
 
     return run

@@ -154,7 +154,7 @@ def test_a_log_that_cannot_be_written_ends_the_run_with_its_cause():
 def test_verification_notices_lost_precision(shortcut):
     dtype = "float32" if shortcut == "tf32 operands" else "float16"
     example = DOT.example(parse_workload(f"dot 32x1024 1024x32 {dtype}"))
-    a, b = (each.astype(np.float32) for each in example.inputs.values())
+    a, b = (each[0].astype(np.float32) for each in example.inputs.values())
     assert verify.check([(a @ b).astype(dtype)], example) > 0
     if shortcut == "tf32 operands":
         result = a.astype(np.float16).astype(np.float32) @ b.astype(np.float16).astype(np.float32)
@@ -174,6 +174,8 @@ def test_verification_notices_lost_precision(shortcut):
         "groupnorm 2x8x64x64 {} num_groups=2 activation=silu",
         "sum 16x4096 {} axis=1",
         "add 99 99 {}",
+        "dense 40x256 40x256 {} bias activation=gelu",
+        "conv2d 2x16x9x9 8x16x3x3 {} padding=1 bias",
     ],
 )
 def test_verification_notices_any_output_that_is_constant_or_slightly_off(call, dtype):

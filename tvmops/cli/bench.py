@@ -36,7 +36,7 @@ def bench(
             raise InputError(f"cannot write {path}: {path.parent} is not a writable folder")
     device = target.find()
     with common.progress_bar() as progress:
-        results = run_bench(selection.on(device.kind), device, framework, peers, progress)
+        results = run_bench(selection.counted(device.kind), device, framework, peers, progress)
     common.show(*report.tables(results))
     failures = list(results.failures)
     for path, save in outputs:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,9 +55,13 @@ class Selection:
         return bool(self.workloads or self.suites)
 
     def on(self, kind: Kind) -> list[Workload]:
+        return list(self.counted(kind))
+
+    def counted(self, kind: Kind) -> Counter[Workload]:
+        """A list may repeat a workload, as a model repeats a layer."""
         suites = self.suites if self else ["standard"]
-        named = [workload for suite in suites for workload in SUITES[suite][kind]]
-        return list(dict.fromkeys(self.workloads + named))
+        lists = [self.workloads, *(SUITES[suite][kind] for suite in suites)]
+        return functools.reduce(operator.or_, map(Counter, lists))
 
 
 def workload_options(command: Command) -> Command:

@@ -48,7 +48,8 @@ def describe_call(
     _require_equal("device", InputError, named, devices)
     shapes = tuple(each.shape for each in described[: len(arrays)])
     _, dtype, kind, index = described[0]
-    order = framework.order(arrays[0])
+    orders = [framework.order(array) for array in arrays[: operator.follows_strides or 1]]
+    order = "channels_last" if "channels_last" in orders else orders[0]
     if order == "channels_last" and not operator.keeps_channels_last(shapes, options):
         order = "other"
     workload = operator.workload(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -24,6 +25,8 @@ Arrays = tuple[Array, ...]
 Runner = Callable[..., Array]
 #: From a kernel's inputs, and where to put its first output or None, to all of its outputs.
 Launcher = Callable[[Sequence[Array], Array], list[Array]]
+#: From a call's arrays and `dy`, by name, and which arrays need a gradient, to those gradients.
+Gradients = Callable[[Mapping[str, Array], Sequence[bool]], Sequence[Array]]
 Order = Literal["contiguous", "channels_last", "other"]
 #: The threads, the precision setting, and whether a CUDA graph is being captured.
 Conditions = tuple[int, str, bool]
@@ -50,7 +53,7 @@ class Call:
     dtype: str = ""
     kind: str = ""
     index: int = 0
-    order: Order = "contiguous"  # of the first array's elements in memory
+    order: Order = "contiguous"  # of the leading arrays' elements in memory
 
     @property
     def name(self) -> str:
@@ -75,6 +78,8 @@ class Framework(ABC):
     #: Equal for arrays of one shape and `order`. It may raise RuntimeError for a sparse one.
     strides: Callable[[Array], Hashable]
     has_autograd = True
+    #: What a node written in Python adds to an eager training step.
+    node_us = math.inf
 
     @abstractmethod
     def conditions(self, call: Call) -> Conditions: ...
@@ -109,7 +114,15 @@ class Framework(ABC):
     def launcher(self, call: Call, launch: Launch) -> Launcher: ...
 
     def differentiable(self, call: Call, training: Training) -> Runner:
-        """Runs the forward kernel, and has the framework's autograd run the backward one."""
+        """Runs the forward kernel, and has the framework's autograd run the backward pass."""
+        raise NotImplementedError
+
+    def gradients(self, call: Call) -> Gradients | None:
+        """The framework's backward operator, where tvmops's functions cannot stand in for it."""
+        return None
+
+    def activation(self, call: Call) -> Runner:
+        """The call's activation, alone."""
         raise NotImplementedError
 
     @abstractmethod
@@ -166,6 +179,9 @@ class Framework(ABC):
     def graph_timer(self, calls: Sequence[Callable[[], Array]]) -> Callable[[int], float] | None:
         """Captures the calls in a CUDA graph. The function returns the seconds of n replays."""
         return None
+
+    def tune_itself(self) -> None:  # noqa: B027
+        """Let the framework search for its own fastest kernels."""
 
     def set_precision(self, precision: str, device: Device) -> None:  # noqa: B027
         """Reproduce a caller's precision setting, where the environment does not carry it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from tvmops.frameworks.framework import (
     Conditions,
     Description,
     Framework,
+    Gradients,
     Launcher,
     Runner,
 )
@@ -109,8 +111,9 @@ class MXNet(Framework):
         return shape if shape or isinstance(array, NUMPY_LIKE) else (1,)
 
     def native(self, call: Call) -> Runner:
-        run = mxnet_operators.native(call)
+        return self._in_float32_if_needed(call, mxnet_operators.native(call))
 
+    def _in_float32_if_needed(self, call: Call, run: Runner) -> Runner:
         def through_float32(*arrays: Array, out: Array = None) -> Array:
             wide = run(*(cast(array, "float32") for array in arrays))
             result = cast(wide, call.dtype)
@@ -137,6 +140,16 @@ class MXNet(Framework):
 
     def differentiable(self, call: Call, training: Training) -> Runner:
         return mxnet_autograd.differentiable(call, training)
+
+    def gradients(self, call: Call) -> Gradients | None:
+        if call.operator.name != "conv2d":
+            return None
+        return mxnet_autograd.by_running_again(
+            call, self.native(replace(call, array_type=_NDArray))
+        )
+
+    def activation(self, call: Call) -> Runner:
+        return self._in_float32_if_needed(call, mxnet_operators.activation(call))
 
     def compact(self, call: Call, array: Array) -> Array:
         return array.copy()

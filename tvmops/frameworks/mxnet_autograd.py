@@ -1,4 +1,4 @@
-"""A forward and a backward kernel as one node of MXNet's autograd.
+"""A forward kernel and its backward pass as one node of MXNet's autograd.
 
 `mx.autograd.Function` ignores `grad_req="add"`, and stops at the first input that needs no
 gradient, so this records the node through the C interface.
@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_int, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
 
-from tvmops.frameworks.framework import Array, Call, Runner
+from tvmops.frameworks.framework import Array, Call, Gradients, Runner
 from tvmops.frameworks.mxnet_operators import cast
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _SKIP, _ADD = 0, 3  # of OpReqType; the others overwrite
 _ANY_CALLBACK = CFUNCTYPE(c_int)
 
-Backward = Callable[[Array], Sequence[Array]]
+Backward = Callable[[Array, Sequence[bool]], Sequence[Array]]
 #: What each node needs, until MXNet frees it.
 _nodes: dict[int, tuple[Call, Backward, object]] = {}
 _keys = itertools.count(1)
@@ -37,11 +38,26 @@ def differentiable(call: Call, training: Training) -> Runner:
             result, saved = training.forward(arrays)
             # The engine does not know that the node reads these, and calls it after `backward()`
             # has returned. By then the caller may have queued writes to them.
-            snapshots = {name: array.copy() for name, array in saved.items()}
-        _record(call, arrays, result, lambda dy: training.backward(snapshots, dy))
+            snapshots = {name: array.as_nd_ndarray().copy() for name, array in saved.items()}
+        _record(call, arrays, result, functools.partial(training.backward, snapshots))
         return result
 
     return run
+
+
+def by_running_again(call: Call, native: Runner) -> Gradients:
+    """MXNet's backward operators can be reached only through a recorded forward one."""
+
+    def gradients(arrays: Mapping[str, Array], needed: Sequence[bool]) -> list[Array]:
+        inputs = [arrays[name].detach() for name in call.names]
+        for array, is_needed in zip(inputs, needed, strict=True):
+            array.attach_grad("write" if is_needed else "null")
+        with mx.autograd.record():
+            result = native(*inputs)
+        result.backward(arrays["dy"])
+        return [array.grad for array in inputs]
+
+    return gradients
 
 
 def _record(call: Call, arrays: Sequence[Array], result: Array, backward: Backward) -> None:
@@ -61,8 +77,10 @@ def _run_backward(_: int, count: int, handles: Any, requests: Any, __: int, key:
     try:
         call, backward, _callbacks = _nodes[key]
         dy, *targets = (mx.nd.NDArray(c_void_p(handle)) for handle in handles[: 1 + count])
-        for target, gradient, request in zip(targets, backward(dy), requests[:count], strict=True):
-            _deliver(gradient.as_nd_ndarray(), target, request, call.dtype)
+        gradients = backward(dy, [request != _SKIP for request in requests[:count]])
+        for target, gradient, request in zip(targets, gradients, requests[:count], strict=True):
+            if request != _SKIP:
+                _deliver(gradient.as_nd_ndarray(), target, request, call.dtype)
     except Exception:  # it cannot cross into C; MXNet raises its own where the result is awaited
         logging.getLogger("tvmops").exception("tvmops: a backward kernel failed")
         return False
@@ -74,7 +92,7 @@ def _deliver(gradient: Array, target: Array, request: int, dtype: str) -> None:
         cast(cast(target, "float32") + cast(gradient, "float32"), dtype).copyto(target)
     elif request == _ADD:
         target += gradient
-    elif request != _SKIP:
+    else:
         gradient.copyto(target)
 
 

@@ -8,9 +8,11 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from tvmops.errors import InputError
 from tvmops.frameworks.affine import with_gamma_and_beta
 from tvmops.frameworks.framework import Array, Call, Runner
 from tvmops.ops.activations import GELU_CUBIC, GELU_LINEAR
+from tvmops.ops.conv2d import pairs
 from tvmops.ops.lines import LineOperator
 
 NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
@@ -30,7 +32,14 @@ def native(call: Call) -> Runner:
     if isinstance(call.operator, LineOperator) and 0 in call.result_shape:
         # MXNet's own fail on this, some by a division by zero that ends the process.
         return lambda x, *_: x.copy().reshape(call.result_shape)
+    if call.operator.name in ("batch_dot", "dense", "conv2d") and any(0 in s for s in call.shapes):
+        return _empty_product(call)
     return _OPERATORS[call.operator.name](call)
+
+
+def activation(call: Call) -> Runner:
+    activate = _ACTIVATIONS[call.options["activation"]]
+    return _through_nd(call, functools.partial(activate, _front(call)))
 
 
 def cast(array: Array, dtype: str) -> Array:
@@ -69,6 +78,66 @@ def _dot(call: Call) -> Runner:
         return functools.partial(_front(call).dot, **flags)
     # np.dot sums over b's second last axis, which is the first only up to two axes.
     return mx.np.dot if call.workload and not flags and len(call.shapes[1]) <= 2 else tensordot
+
+
+def _batch_dot(call: Call) -> Runner:
+    flags = {name: bool(value) for name, value in call.options.items()}
+    return _through_nd(call, functools.partial(_front(call).batch_dot, **flags))
+
+
+def _dense(call: Call) -> Runner:
+    front, activate = _front(call), _ACTIVATIONS[call.options["activation"]]
+
+    def run(x: Array, weight: Array, bias: Array = None) -> Array:
+        if call.workload and len(call.shapes[0]) > 1:
+            options = {"num_hidden": call.shapes[1][0], "no_bias": bias is None, "flatten": False}
+            return activate(front, front.FullyConnected(x, weight, bias, **options))
+        product = front.dot(x, weight, transpose_b=True)
+        return activate(front, product if bias is None else front.broadcast_add(product, bias))
+
+    return _through_nd(call, run)
+
+
+def _conv2d(call: Call) -> Runner:
+    front, activate = _front(call), _ACTIVATIONS[call.options["activation"]]
+    geometry = dict(zip(["stride", "pad", "dilate"], pairs(call.options).values(), strict=True))
+    is_nhwc = call.options["layout"] == "NHWC"
+
+    def convolve(x: Array, weight: Array, bias: Array, layout: str) -> Array:
+        shape = weight.shape if call.workload else _shape_of_symbol(weight)
+        kernel = shape[2:] if layout == "NCHW" else shape[1:3]
+        sizes = {"kernel": kernel, "num_filter": shape[0], "num_group": call.options["groups"]}
+        options = geometry | sizes | {"no_bias": bias is None, "layout": layout}
+        return activate(front, front.Convolution(x, weight, bias, **options))
+
+    def run(x: Array, weight: Array, bias: Array = None) -> Array:
+        if not is_nhwc or call.kind == "cuda":  # only cuDNN takes NHWC
+            return convolve(x, weight, bias, call.options["layout"])
+        x, weight = (front.transpose(each, (0, 3, 1, 2)) for each in (x, weight))
+        return front.transpose(convolve(x, weight, bias, "NCHW"), (0, 2, 3, 1))
+
+    return _through_nd(call, run)
+
+
+def _shape_of_symbol(weight: Array) -> Any:
+    (shape,) = weight.infer_shape_partial()[1] or [None]
+    if not shape or min(shape) < 1:
+        raise InputError("conv2d of symbols needs a weight that was declared with its whole shape")
+    return shape
+
+
+def _empty_product(call: Call) -> Runner:
+    """MXNet's own fail on these. Only mx.np has them."""
+
+    def run(*arrays: Array) -> Array:
+        # The sums keep the operands in the graph, so that they get their gradients.
+        nothing = arrays[0].sum() * arrays[1].sum() * 0
+        result = mx.np.zeros(call.result_shape, nothing.dtype, ctx=nothing.ctx) + nothing
+        if call.operator.name != "dense" or not result.size:
+            return result
+        return activation(call)(result + arrays[2] if arrays[2:] else result)
+
+    return run
 
 
 def _softmax(call: Call) -> Runner:
@@ -161,6 +230,9 @@ def _sum(call: Call) -> Runner:
 
 _OPERATORS: dict[str, Callable[[Call], Runner]] = {
     "dot": _dot,
+    "batch_dot": _batch_dot,
+    "dense": _dense,
+    "conv2d": _conv2d,
     "softmax": _softmax,
     "layernorm": _layernorm,
     "groupnorm": _groupnorm,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from tvmops.device import Device
-from tvmops.frameworks import torch_autograd, torch_operators
+from tvmops.frameworks import torch_autograd, torch_operators, torch_precision
 from tvmops.frameworks.framework import (
     Array,
     Arrays,
@@ -19,6 +19,7 @@ from tvmops.frameworks.framework import (
     Conditions,
     Description,
     Framework,
+    Gradients,
     Launcher,
     Order,
     Runner,
@@ -30,9 +31,7 @@ if TYPE_CHECKING:
 
 # The public forms of these cost microseconds each. PyTorch's own compiled code calls the same.
 _C: Any = torch._C
-_MATRIX_PRODUCTS = {"dot"}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_FP16_SUMS = "fp16 accumulation"
 _is_contiguous = torch.Tensor.is_contiguous
 
 
@@ -41,9 +40,10 @@ class Torch(Framework):
     version = str(torch.__version__)
     signature = attrgetter("shape", "dtype", "device")
     strides = staticmethod(torch.Tensor.stride)
+    node_us = 100
 
     def conditions(self, call: Call) -> Conditions:
-        precision = _matmul_precision(call) if call.operator.name in _MATRIX_PRODUCTS else ""
+        precision = "" if call.operator.is_memory_bound else torch_precision.current(call)
         if call.kind == "cuda":
             return 0, precision, _C._cuda_isCurrentStreamCapturing()
         return torch.get_num_threads(), precision, False
@@ -70,8 +70,8 @@ class Torch(Framework):
         if _C._len_torch_dispatch_stack() or _C._is_tracing():
             return "the call is being traced"
         if torch.is_autocast_enabled(call.kind) and not call.operator.is_elementwise:
-            # Matrix products go to half precision, and reductions may go to float32.
-            is_product = call.operator.name in _MATRIX_PRODUCTS
+            # Products go to half precision, and reductions may go to float32.
+            is_product = not call.operator.is_memory_bound
             goal = torch.get_autocast_dtype(call.kind) if is_product else torch.float32
             if goal != arrays[0].dtype:
                 return "autocast changes the operands' dtype"
@@ -101,16 +101,16 @@ class Torch(Framework):
         return torch_operators.native(call)
 
     def launcher(self, call: Call, launch: Launch) -> Launcher:
-        shape, index, on_gpu = call.result_shape, call.index, call.kind == "cuda"
+        index, on_gpu = call.index, call.kind == "cuda"
         extras = [(each.shape, getattr(torch, each.dtype)) for each in launch.extras]
-        is_like_first = shape == call.shapes[0] and call.order != "other"
+        new_result = _allocator(call)
 
         def run(arrays: Sequence[Array], out: Array) -> list[Array]:
             if on_gpu and _C._cuda_getDevice() != index:
                 with torch.cuda.device(index):  # TVM would leave the kernel's device current
                     return run(arrays, out)
             if out is None:
-                out = torch.empty_like(arrays[0]) if is_like_first else arrays[0].new_empty(shape)
+                out = new_result(arrays[0])
             else:
                 torch.autograd.graph.increment_version(out)  # or autograd would miss the write
             outputs = [out, *(out.new_empty(size, dtype=dtype) for size, dtype in extras)]
@@ -124,6 +124,12 @@ class Torch(Framework):
 
     def differentiable(self, call: Call, training: Training) -> Runner:
         return torch_autograd.differentiable(call, training)
+
+    def gradients(self, call: Call) -> Gradients | None:
+        return torch_operators.conv2d_gradients(call) if call.operator.name == "conv2d" else None
+
+    def activation(self, call: Call) -> Runner:
+        return torch_operators.ACTIVATIONS[call.options["activation"]]
 
     def compact(self, call: Call, array: Array) -> Array:
         formats = torch_operators.CHANNELS_LAST if call.order == "channels_last" else {}
@@ -186,21 +192,23 @@ class Torch(Framework):
 
         return seconds
 
+    def tune_itself(self) -> None:
+        torch.backends.cudnn.benchmark = True
+
     def set_precision(self, precision: str, device: Device) -> None:
-        backend: Any = torch.backends.cuda if device.kind == "cuda" else torch.backends.mkldnn
-        if precision == _FP16_SUMS:
-            backend.matmul.allow_fp16_accumulation = True
-        else:
-            backend.matmul.fp32_precision = precision or "ieee"
+        torch_precision.reproduce(precision, device)
 
 
-def _matmul_precision(call: Call) -> str:
-    on_gpu = call.kind == "cuda"
-    if call.dtype == "float32":
-        precision: str = _C._get_fp32_precision_getter("cuda" if on_gpu else "mkldnn", "matmul")
-        return "" if precision in ("none", "ieee") else precision
-    sums_in_half = on_gpu and call.dtype == "float16" and _C._get_cublas_allow_fp16_accumulation()
-    return _FP16_SUMS if sums_in_half else ""
+def _allocator(call: Call) -> Runner:
+    """A function from the first operand to a new result."""
+    shape = call.result_shape
+    if shape == call.shapes[0] and call.order != "other":
+        return torch.empty_like
+    if call.order != "channels_last":
+        return lambda first: first.new_empty(shape)
+    form = torch_operators.CHANNELS_LAST[len(shape)]
+    strides = torch.empty(shape, device="meta", memory_format=form).stride()
+    return lambda first: first.new_empty_strided(shape, strides)
 
 
 def _is_dense(array: Array) -> bool:

@@ -1,4 +1,4 @@
-"""A forward and a backward kernel as one node of PyTorch's autograd."""
+"""A forward kernel and its backward pass as one node of PyTorch's autograd."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _Kernels(torch.autograd.Function):
         # A second derivative must see through this step, and so must a batch of gradients.
         if torch.is_grad_enabled() or not torch._C._has_storage(dy):
             return None, None, *_by_pytorch(ctx.call, saved, dy)
-        return None, None, *ctx.training.backward(saved, dy)
+        return None, None, *ctx.training.backward(saved, dy, ctx.needs_input_grad[2:])
 
 
 def _by_pytorch(call: Call, saved: dict[str, Array], dy: Array) -> list[Array]:

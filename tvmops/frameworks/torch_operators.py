@@ -1,20 +1,21 @@
 """Each operator in PyTorch's own functions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.nn import functional
 
 from tvmops.frameworks.affine import with_gamma_and_beta
-from tvmops.frameworks.framework import Array, Call, Runner
-from tvmops.frameworks.matrices import dot_of_matrices
+from tvmops.frameworks.framework import Array, Call, Gradients, Runner
+from tvmops.frameworks.matrices import dot_of_matrices, product_of_stacks
+from tvmops.ops.conv2d import pairs
 
 #: By the number of axes.
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _is_transforming = torch._C._are_functorch_transforms_active  # vmap knows no memory formats
-_ACTIVATIONS: dict[str, Runner] = {
+ACTIVATIONS: dict[str, Runner] = {
     "relu": torch.relu,
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -24,6 +25,42 @@ _ACTIVATIONS: dict[str, Runner] = {
 
 def native(call: Call) -> Runner:
     return _OPERATORS[call.operator.name](call)
+
+
+def conv2d_gradients(call: Call) -> Gradients:
+    geometry = *pairs(call.options).values(), False, [0, 0], call.options["groups"]
+    is_nhwc = call.options["layout"] == "NHWC"
+
+    def gradients(arrays: Mapping[str, Array], needed: Sequence[bool]) -> list[Array]:
+        images = [arrays[name] for name in ("dy", "x", "weight")]
+        dy, x, weight = (each.movedim(-1, 1) if is_nhwc else each for each in images)
+        wanted = [*needed, False][:3]
+        found = torch.ops.aten.convolution_backward(dy, x, weight, [len(weight)], *geometry, wanted)
+        return [
+            each.movedim(1, -1) if is_nhwc and each is not None and each.ndim == 4 else each
+            for each in found[: len(needed)]
+        ]
+
+    return gradients
+
+
+def _conv2d(call: Call) -> Runner:
+    (stride, padding, dilation), groups = pairs(call.options).values(), call.options["groups"]
+
+    def channels_first(x: Array, weight: Array, bias: Array = None) -> Array:
+        return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
+
+    def channels_last(x: Array, weight: Array, bias: Array = None) -> Array:
+        return channels_first(x.movedim(-1, 1), weight.movedim(-1, 1), bias).movedim(1, -1)
+
+    run = channels_first if call.options["layout"] == "NCHW" else channels_last
+    # PyTorch also takes some slices, and images of one channel, for channels-last.
+    return _in_format(call, _activated(call, run), always=True)
+
+
+def _activated(call: Call, run: Runner) -> Runner:
+    activate = ACTIVATIONS.get(call.options["activation"])
+    return (lambda *arrays: activate(run(*arrays))) if activate else run
 
 
 def _softmax(call: Call) -> Runner:
@@ -59,15 +96,15 @@ def _layernorm(call: Call) -> Runner:
 
 def _groupnorm(call: Call) -> Runner:
     groups, eps = call.options["num_groups"], call.options["eps"]
-    activate = _ACTIVATIONS.get(call.options["activation"])
 
-    def channels_first(x: Array, gamma: Array, beta: Array) -> Array:
+    def normalise(x: Array, gamma: Array, beta: Array) -> Array:
         if gamma is None and beta is not None:
             gamma = torch.ones_like(beta)  # PyTorch's backward fails on beta alone
         if not x.is_contiguous() and (_is_transforming() or _would_crash(x, gamma, beta)):
             x = x.contiguous()
-        result = torch.group_norm(x, groups, gamma, beta, eps)
-        return activate(result) if activate else result
+        return torch.group_norm(x, groups, gamma, beta, eps)
+
+    channels_first = _activated(call, normalise)
 
     def channels_last(x: Array, gamma: Array, beta: Array) -> Array:
         return channels_first(x.movedim(-1, 1), gamma, beta).movedim(1, -1)
@@ -104,6 +141,11 @@ def _in_format(call: Call, run: Runner, always: bool = False) -> Runner:
 
 _OPERATORS: dict[str, Callable[[Call], Runner]] = {
     "dot": lambda call: dot_of_matrices(call, torch.mm),
+    "batch_dot": lambda call: product_of_stacks(
+        call, torch.bmm if len(call.result_shape) == 3 else torch.matmul
+    ),
+    "dense": lambda call: _activated(call, functional.linear),
+    "conv2d": _conv2d,
     "softmax": _softmax,
     "layernorm": _layernorm,
     "groupnorm": _groupnorm,

@@ -1,5 +1,8 @@
 """The operators, by name."""
 
+from tvmops.ops.batch_dot import BATCH_DOT
+from tvmops.ops.conv2d import CONV2D
+from tvmops.ops.dense import DENSE
 from tvmops.ops.dot import DOT
 from tvmops.ops.elementwise import ADD, COPY, MUL
 from tvmops.ops.groupnorm import GROUPNORM
@@ -10,5 +13,17 @@ from tvmops.ops.sum import SUM
 
 OPERATORS: dict[str, Operator] = {
     operator.name: operator
-    for operator in [DOT, SOFTMAX, LAYERNORM, GROUPNORM, ADD, MUL, COPY, SUM]
+    for operator in [
+        DOT,
+        BATCH_DOT,
+        DENSE,
+        CONV2D,
+        SOFTMAX,
+        LAYERNORM,
+        GROUPNORM,
+        ADD,
+        MUL,
+        COPY,
+        SUM,
+    ]
 }

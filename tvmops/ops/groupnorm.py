@@ -25,8 +25,7 @@ class GroupNorm(Normalisation):
     def check(self, options: Options) -> None:
         super().check(options)
         check_activation(options.get("activation"))
-        if options.get("layout", "NCHW") not in ("NCHW", "NHWC"):
-            raise InputError(f"layout must be NCHW or NHWC, not {options['layout']!r}")
+        read.check_layout(options)
         if "num_groups" not in options:
             raise InputError("groupnorm needs num_groups, as in num_groups=32")
 

@@ -24,8 +24,8 @@ def like(model: Value, value: Value) -> Value:
 class ExactMath:
     """On TVM's expressions, with the target's own library."""
 
-    scalar: Value
-    count: Value
+    scalar: Value = None
+    count: Value = None
 
     def exp(self, x: Value) -> Value:
         return tirx.exp(x)

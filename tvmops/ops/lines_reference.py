@@ -23,9 +23,9 @@ _KINK = 1e-3  # nearer to relu's kink than this, rounding decides the slope
 
 
 @dataclass
-class _Math:
-    scalar: Value
-    count: Value
+class NumpyMath:
+    scalar: Value = None
+    count: Value = None
     exp = staticmethod(np.exp)
     maximum = staticmethod(np.maximum)
     reciprocal = staticmethod(np.reciprocal)
@@ -62,7 +62,7 @@ class _Evaluation:
 
     def __init__(self, lines: Lines, inputs: Arrays, scalar: float, window: Window) -> None:
         formula, geometry = lines.formula, lines.geometry
-        self.m = _Math(scalar, float(geometry.pool * geometry.length))
+        self.m = NumpyMath(scalar, float(geometry.pool * geometry.length))
         self.at = {
             name: _view(lines, name, inputs[name], window).astype(np.float64, order="C")
             for name in (*formula.inputs, *formula.parameters)

@@ -50,6 +50,7 @@ class Operator(ABC):
     #: The function's arrays. A workload names the shapes of the required ones.
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    optional_is_given = True  # unless a workload says otherwise
     #: The function's other arguments. An optional array stands here for whether it is given.
     options: tuple[str, ...] = ()
     #: The options that a workload's text may name, each with the function that reads its value.
@@ -57,8 +58,8 @@ class Operator(ABC):
     #: Whether each element of the result depends on the same element of the operands alone. The
     #: result then has the operands' strides, and may replace one of them.
     is_elementwise = False
-    #: Whether the first operand's strides can change those of the result.
-    follows_strides = True
+    #: How many of the first two operands have strides that can change those of the result.
+    follows_strides = 1
     is_memory_bound = True
     #: Whether `workload.backward()` has kernels. They take `dy`, and return a gradient `d<name>`
     #: for each array of the call.
@@ -102,18 +103,37 @@ class Operator(ABC):
         self.scalars(options)
 
     def keeps_channels_last(self, shapes: tuple[Shape, ...], options: Options) -> bool:
-        """Whether a first operand in that format gives a result in it."""
+        """Whether an operand in that format gives a result in it."""
         return False
 
     def given(self, options: Options) -> tuple[str, ...]:
         """The names of a call's arrays."""
-        return (*self.required, *(name for name in self.optional if options.get(name, True)))
+        optional = (name for name in self.optional if options.get(name, self.optional_is_given))
+        return (*self.required, *optional)
+
+    def in_training(self, workload: Workload) -> Workload | None:
+        """The workload whose record decides a call that needs a gradient, if a kernel may run."""
+        return workload.backward() if self.has_backward else None
+
+    def gradient(
+        self, name: str, workload: Workload, arrays: Mapping[str, Any], library: Any
+    ) -> Any:
+        """Without backward kernels: one array's gradient, from the call's arrays and `dy`.
+
+        `library` has the tvmops functions. It is not asked of operators for which the frameworks'
+        adapters have gradients.
+        """
+        raise NotImplementedError
 
     def why_untunable(self, workload: Workload) -> str:
         if self.definition(workload) is None:
             return "no kernel takes it"
         is_empty = not all(each.size for each in self.inputs(workload))
         return "it is empty, so there is nothing to time" if is_empty else ""
+
+    def has_work(self, workload: Workload) -> bool:
+        """If not, every output is empty or all zeros, and no kernel may run."""
+        return all(each.size for each in self.inputs(workload))
 
     def operands(self, workload: Workload) -> tuple[Operand, ...]:
         return *self.inputs(workload), *self.outputs(workload)

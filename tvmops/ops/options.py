@@ -32,6 +32,13 @@ def read_axes(text: str) -> tuple[int, ...] | None:
     return tuple(map(int, axes))
 
 
+def read_pair(text: str) -> int | tuple[int, ...]:
+    values = re.split("[,x]", text.strip("()[]"))
+    if len(values) > 2 or not all(re.fullmatch(_INTEGER, value) for value in values):
+        raise ValueError("a whole number, or two such as 2,1")
+    return tuple(map(int, values)) if len(values) == 2 else int(values[0])
+
+
 def read_number(text: str) -> float:
     try:
         return float(text)
@@ -60,6 +67,11 @@ def finite_number(name: str, value: object) -> float:
     if not math.isfinite(value):
         raise InputError(f"{name} must be finite, not {value}")
     return float(value)
+
+
+def check_layout(options: Options) -> None:
+    if options.get("layout", "NCHW") not in ("NCHW", "NHWC"):
+        raise InputError(f"layout must be NCHW or NHWC, not {options['layout']!r}")
 
 
 def axis_of(shape: Shape, axis: object) -> int:

@@ -36,6 +36,8 @@ def runner(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Ar
         else:
             signs = tuple(map(sign, arrays))
         strides = operator.follows_strides and framework.strides(first)
+        if operator.follows_strides == 2:
+            strides = strides, framework.strides(arrays[1])
         key = operator, options, _thread.mode, signs, strides, out is None or sign(out)
         plan = _plans[key]
     except KeyError:

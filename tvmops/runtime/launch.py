@@ -53,8 +53,7 @@ class Launch:
         self.workspaces = family.workspaces(candidate.config, candidate.variant, workload)
         #: What the caller allocates besides the result.
         self.extras = (*self.outputs[1:], *self.workspaces)
-        #: If not, every output is empty or all zeros, and the kernel must not run.
-        self.has_work = all(each.size for each in self.inputs)
+        self.has_work = operator.has_work(workload)
 
         operands = (*self.inputs, *self.outputs, *self.workspaces)
         scalars = operator.scalars(options or {})

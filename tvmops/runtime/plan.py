@@ -46,6 +46,7 @@ class Plan:
         self._routes: dict[tuple[Conditions, bool] | str, Route] = {}
         self._has_operator = framework.has_operator(call)
         self._kernel_is_optional = mode is modes.AUTO and self._has_operator
+        self._in_training = call.workload and call.operator.in_training(call.workload)
         self._ruled_out = self._why_no_kernel_can_run()
         self.shortcut: Route | None = None
         #: If set, the shortcut holds only while this returns false.
@@ -60,14 +61,14 @@ class Plan:
                 self.is_capturing = framework.capture_test(call)
                 threads, precision, _ = framework.conditions(call)
                 # Warm-up loads a graph's winner.
-                self._add_route((threads, precision, True), workload.is_backward)
+                self._add_route((threads, precision, True), workload != call.workload)
 
     def route(self, arrays: Arrays, out: Array) -> Route:
         framework, call = self._framework, self._call
         everything = arrays if out is None else (*arrays, out)
         obstacle = self._ruled_out or framework.obstacle(call, arrays, out)
         trains = not obstacle and framework.needs_gradient(everything)
-        if trains and not call.operator.has_backward:
+        if trains and (out is not None or not self._in_training):
             obstacle = "the call needs a gradient"
         if obstacle:
             return self._routes.get(obstacle) or self._refuse(obstacle)
@@ -89,16 +90,15 @@ class Plan:
         return ""
 
     def _winners(self, capturing: bool) -> list[Workload]:
-        """Of the call's workload and its backward one, those won on this device in any settings."""
-        forward = self._call.workload
-        assert forward
+        """Of the workloads that decide this call, those won on this device in any settings."""
+        workloads = dict.fromkeys(filter(None, [self._call.workload, self._in_training]))
 
         def has_won(workload: Workload) -> bool:
             won = policy.wins(str(workload), self._framework.name, capturing)
             return any(not record.staleness(self._device) for record in won)
 
         try:
-            return list(filter(has_won, [forward, forward.backward()]))
+            return list(filter(has_won, workloads))
         except TvmopsError:
             return []
 
@@ -120,19 +120,22 @@ class Plan:
 
     def _decide(self, caller: Caller, trains: bool) -> Route:
         """A backward workload's record races the two kernels together, so it decides for both."""
-        forward = self._call.workload
-        assert forward
-        workload = forward.backward() if trains else forward
+        workload = self._in_training if trains else self._call.workload
+        assert workload
         choice = policy.choose(workload, self._device, caller, self._mode)
         if choice.candidate is None:
             return self._fall_back(choice)
+        if trains and not workload.is_backward and self._kernel_is_optional:
+            node_us = 0 if caller.capturing else self._framework.node_us
+            if choice.saved_us < node_us:
+                raise TvmopsError("the call needs a gradient, which would cost the kernel's gain")
         wanted = caller.settings.threads
         threads = wanted if os.getpid() == _FIRST_PROCESS else min(wanted, 1)
         if self._kernel_is_optional and threads != wanted:
             raise TvmopsError("a forked child runs kernels on one thread, unlike the record")
 
         try:
-            run, alignment = self._load(workload, choice.candidate, caller, threads)
+            run, alignment = self._load(workload, choice.candidate, caller, threads, trains)
         except TvmopsError as error:
             if self._mode is modes.AUTO:
                 _warn_once(f"tvmops falls back: {error}")
@@ -144,21 +147,23 @@ class Plan:
         return replace(tuned, detour=replace(tuned, run=self._through_copies(run)))
 
     def _load(
-        self, workload: Workload, kernel: Candidate, caller: Caller, threads: int
+        self, workload: Workload, kernel: Candidate, caller: Caller, threads: int, trains: bool
     ) -> tuple[Runner, int]:
         """The kernel's runner and alignment. A backward kernel brings its forward one."""
         from tvmops.runtime.launch import Launch  # a third of `import tvmops`, if it were there
-        from tvmops.runtime.training import Training
+        from tvmops.runtime.training import BackwardKernel, with_separate_gradients
 
         framework, call = self._framework, self._call
         launch = Launch(kernel, workload, threads, call.options)
-        if not workload.is_backward:
+        if not trains:
             run = framework.launcher(call, launch)
             return lambda *arrays, out=None: run(arrays, out)[0], launch.alignment
+        if not workload.is_backward:
+            return with_separate_gradients(framework, call, launch, self._mode), launch.alignment
         forward = workload.without("backward")
         partner = policy.partner(forward, self._device, caller, self._mode)
         first = Launch(partner, forward, threads, call.options)
-        training = Training(framework, call, first, launch, self._counter_of(str(workload)))
+        training = BackwardKernel(framework, call, first, launch, self._counter_of(str(workload)))
         return framework.differentiable(call, training), training.alignment
 
     def _refuse(self, reason: str) -> Route:

@@ -38,6 +38,7 @@ class Choice:
     candidate: Candidate | None  # None is the framework's operator
     reason: str
     speedup: float | None = None
+    saved_us: float = 0  # by the kernel, in one call
 
     def explanation(self) -> Explanation:
         if self.candidate is None:
@@ -125,7 +126,7 @@ def _judge(
     if not comparison.is_accurate(workload.dtype):
         reason = f"the kernel's error is more than twice {caller.framework}'s"
         return candidate, Choice(None, reason, race.speedup)
-    return candidate, Choice(candidate, measured, race.speedup)
+    return candidate, Choice(candidate, measured, race.speedup, race.native_us - race.tuned_us)
 
 
 def _explain_absence(workload: Workload, device: Device, caller: Caller, is_tuned: bool) -> str:

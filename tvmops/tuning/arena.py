@@ -40,6 +40,7 @@ class Contender:
 class Arena:
     def __init__(self, framework_name: str, workload: Workload, device: Device) -> None:
         self.framework, self.device = frameworks.load(framework_name), device
+        self.framework.tune_itself()
         self._wait = self.framework.waiter(device)
         self.example = OPERATORS[workload.operator].example(workload)
         self.invocation = Invocation(self.framework, workload, device, self.example)

@@ -1,6 +1,7 @@
 """A workload as a user would call it through a framework."""
 
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,8 @@ class Invocation:
         self._shapes = dict(zip(self.operator.required, workload.shapes, strict=True))
         self._has_format = False
         if workload.get("channels_last"):
-            samples, channels, *image = workload.shapes[0]
-            self._shapes["x"] = samples, *image, channels
-            single = framework.from_numpy(np.ones([1] * (2 + len(image)), "float32"), device)
+            self._shapes = {name: (s[0], *s[2:], s[1]) for name, s in self._shapes.items()}
+            single = framework.from_numpy(np.ones([1] * len(self._shapes["x"]), "float32"), device)
             self._has_format = framework.channels_last(single) is not None
             self._keywords |= {} if self._has_format else {"layout": "NHWC"}
 
@@ -59,7 +59,7 @@ class Invocation:
         def by_name(*arrays: Array) -> Array:
             return function(**dict(zip(names, arrays, strict=False)))
 
-        if names != self.operator.required:
+        if names != tuple(inspect.signature(function.func).parameters)[: len(names)]:
             return self._step(by_name)
         return self._step(function if self._keywords else function.func)
 
@@ -81,7 +81,7 @@ class Invocation:
 
     def _upload(self, name: str) -> Array:
         values = self._example.inputs[name]
-        shape = self._shapes.get("x" if name == "dy" else name, values.shape)
+        shape = self._shapes.get("x" if name == "dy" else name, (values.size,))
         array = self._framework.from_numpy(values.reshape(shape), self._device)
         is_image = self._has_format and len(shape) > 1
         return self._framework.channels_last(array) if is_image else array

@@ -1,0 +1,66 @@
+"""A convolution with one filter for each channel. It needs no tensor cores."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvmops.device import Device
+from tvmops.ops.convolution import Convolution
+from tvmops.schedules.cuda.tiling import index_type
+from tvmops.schedules.family import Family
+from tvmops.schedules.products import product_of, sizes_of
+from tvmops.workload import ITEM_BYTES, Workload
+
+_MOST_WEIGHTS, _MOST_SUMS = 100, 64  # that a thread holds in its registers
+
+
+@dataclass(frozen=True)
+class Variant:
+    conv: Convolution
+    widest: int  # vector of channels
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int  # of the result, that a thread sums at once
+    vector: int
+
+
+class Depthwise(Family[Variant, Config]):
+    name = "cuda.depthwise"
+    revision = 1
+    operators = ("conv2d",)
+    kind = "cuda"
+    pipeline = "tirx"
+    config_type = Config
+    choices = {"rows": (2, 4, 7, 8, 14, 16), "vector": (1, 2, 4, 8)}
+
+    def variant(self, workload: Workload, device: Device) -> Variant | None:
+        conv, sizes = product_of(workload), sizes_of(workload)
+        assert isinstance(conv, Convolution)
+        is_depthwise = sizes.channels == sizes.filters == 1
+        if not is_depthwise or conv.taps > _MOST_WEIGHTS or index_type(workload) != "int32":
+            return None
+        widest = math.gcd(16 // ITEM_BYTES[conv.dtype], sizes.groups)
+        return Variant(conv, widest if conv.channels_last else 1)
+
+    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
+        return (
+            config.vector <= variant.widest
+            and config.vector * variant.conv.taps <= _MOST_WEIGHTS
+            and config.vector * config.rows <= _MOST_SUMS
+        )
+
+    def default(self, workload: Workload, device: Device) -> Config:
+        variant = self.variant(workload, device)
+        assert variant
+        configs = (Config(rows=7, vector=vector) for vector in (4, 2, 1))
+        return next(config for config in configs if self.fits(config, variant, device))
+
+    def alignment(self, workload: Workload, variant: Variant) -> int:
+        return 16
+
+    def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
+        from tvmops.schedules.cuda.depthwise_kernel import depthwise
+
+        return depthwise(config, variant.conv, device.capability)

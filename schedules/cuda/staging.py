@@ -1,0 +1,96 @@
+"""Copying factors into the form that the tensor cores' main loops read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm.tirx.script import builder as T
+
+from tvmops.schedules.cuda import float_planes
+from tvmops.schedules.cuda.blocks import Launcher
+from tvmops.schedules.cuda.strided import Axes, Factor
+from tvmops.schedules.cuda.tensor_cores import VECTOR
+from tvmops.schedules.cuda.vectors import Vectors
+from tvmops.schedules.script import divide, narrow, steps, unravel, variable, when
+
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Source:
+    """A factor and the array that holds it."""
+
+    factor: Factor
+    array: Any
+
+    def plane(self, plane: Any, batch: Any) -> Any:
+        """The planes of a float32 factor follow each other, as more batches."""
+        return plane * narrow(self.factor.sizes.batch) + batch
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A thread writes VECTOR columns, of one tap or of as many as it can read at once."""
+
+    source: Source
+    target: Source
+    vector: int  # divides the source's runs
+
+    @property
+    def threads(self) -> Any:
+        sizes, (columns, taps) = self.source.factor.sizes, self._extents
+        return columns * taps * narrow(sizes.row * sizes.batch)
+
+    def run(self, launcher: Launcher, thread: Any) -> None:
+        factor, target = self.source.factor, self.target
+        column, tap, row, batch = unravel(thread, *self._extents, narrow(factor.sizes.row))
+        corner = Axes(batch, row, tap * self._taps, column * VECTOR)
+        start = variable(factor.offset(corner))
+        launcher.await_inputs()
+        for own, values in enumerate(self._read(corner, start)):
+            is_wide = self.source.array.dtype == "float32"
+            planes = zip(*map(float_planes.split, values), strict=True) if is_wide else [values]
+            for plane, pieces in enumerate(planes):
+                at = corner._replace(batch=target.plane(plane, batch), tap=corner.tap + own)
+                vector = Vectors(target.array.dtype, 1, VECTOR)
+                vector.fill(0, pieces.__getitem__)
+                vector.store(0, target.array, divide(target.factor.offset(at), VECTOR))
+
+    @property
+    def _size(self) -> int:
+        """Of one load."""
+        return min(self.vector, 16 // int(self.source.array.dtype.itemsize))
+
+    @property
+    def _taps(self) -> int:
+        return self._size if self.source.factor.is_transposed else 1
+
+    @property
+    def _extents(self) -> tuple[Any, Any]:
+        sizes = self.source.factor.sizes
+        return narrow(steps(sizes.column, VECTOR)), narrow(divide(sizes.tap, self._taps))
+
+    def _read(self, corner: Axes, start: Any) -> list[list[Any]]:
+        """Each tap's columns. Those past the last are zero."""
+        factor, array = self.source.factor, self.source.array
+        columns_each = 1 if factor.is_transposed else self._size
+        loads = VECTOR // columns_each
+        loaded = Vectors(array.dtype, loads, self._size)
+        for load in range(loads):
+            column = load * columns_each
+            loaded.clear(load)
+            with when(corner.column + column < narrow(factor.sizes.column)):
+                loaded.load(load, array, divide(start + column * factor.strides.column, self._size))
+        if factor.is_transposed:
+            return [[loaded[load][tap] for load in range(loads)] for tap in range(self._taps)]
+        return [[value for load in range(loads) for value in loaded[load]]]
+
+
+def stage(launcher: Launcher, copies: Sequence[Copy]) -> None:
+    """One kernel makes all of the copies."""
+    blocks = [steps(copy.threads, _THREADS) for copy in copies]
+    with launcher.early_kernel(sum(blocks), _THREADS) as (block, thread):
+        for position, copy in enumerate(copies):
+            own = variable((block - sum(blocks[:position])) * _THREADS + thread)
+            with when(T.And(own >= 0, own < copy.threads)):
+                copy.run(launcher, own)

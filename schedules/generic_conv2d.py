@@ -1,0 +1,70 @@
+"""conv2d's compute definition with the plainest of schedules."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvmops.device import Device
+from tvmops.ops.convolution import Convolution
+from tvmops.schedules.family import Family
+from tvmops.schedules.products import product_of
+from tvmops.workload import Workload
+
+
+@dataclass(frozen=True)
+class Config:
+    tile: int  # results that a CPU sums at once, or threads in one GPU block
+
+
+class _Generic(Family[Convolution, Config]):
+    revision = 1
+    operators = ("conv2d",)
+    config_type = Config
+    choices = {"tile": (128,)}
+
+    def variant(self, workload: Workload, device: Device) -> Convolution:
+        conv = product_of(workload)
+        assert isinstance(conv, Convolution)
+        return conv
+
+    def fits(self, config: Config, variant: Convolution, device: Device) -> bool:
+        return True
+
+    def default(self, workload: Workload, device: Device) -> Config:
+        return Config(tile=128)
+
+
+class GenericCpuConv2d(_Generic):
+    name = "cpu.generic_conv2d"
+    kind = "cpu"
+
+    def prim_func(self, config: Config, variant: Convolution, device: Device) -> Any:
+        from tvm.s_tir import Schedule
+
+        schedule = Schedule(variant.prim_func())
+        total = schedule.get_sblock("total")
+        *kept, channel, down, across = schedule.get_loops(total)
+        axis = 3 if variant.channels_last else 4  # the groups, or a row: long even if depthwise
+        kept[axis], lanes = schedule.split(kept[axis], [None, config.tile])
+        schedule.reorder(*kept, channel, down, across, lanes)
+        schedule.reverse_compute_at(schedule.get_sblock("y"), kept[-1], preserve_unit_loops=True)
+        schedule.parallel(schedule.fuse(*kept))
+        schedule.decompose_reduction(total, channel)
+        return schedule.mod["main"]
+
+
+class GenericCudaConv2d(_Generic):
+    name = "cuda.generic_conv2d"
+    kind = "cuda"
+
+    def prim_func(self, config: Config, variant: Convolution, device: Device) -> Any:
+        from tvm.s_tir import Schedule
+
+        schedule = Schedule(variant.prim_func())
+        total = schedule.get_sblock("total")
+        results = schedule.fuse(*schedule.get_loops(schedule.get_sblock("y")))
+        blocks, threads = schedule.split(results, [None, config.tile])
+        schedule.bind(blocks, "blockIdx.x")
+        schedule.bind(threads, "threadIdx.x")
+        schedule.set_scope(total, 0, "local")
+        schedule.compute_at(total, threads)
+        return schedule.mod["main"]

@@ -1,0 +1,33 @@
+"""What every family of the matrix products and conv2d asks of a workload."""
+
+from typing import Any
+
+from tvmops.ops import OPERATORS
+from tvmops.ops.products import Gemm, Product, ProductOperator
+from tvmops.workload import Workload
+
+MATRIX_PRODUCTS = ("dot", "batch_dot", "dense")
+PRODUCTS = (*MATRIX_PRODUCTS, "conv2d")
+
+
+def product_of(workload: Workload) -> Product[Any]:
+    return _operator_of(workload).definition(workload)
+
+
+def sizes_of(workload: Workload) -> Any:
+    return _operator_of(workload).sizes(workload)
+
+
+def gemm_of(workload: Workload) -> Gemm:
+    return product_of(workload).gemm(sizes_of(workload))
+
+
+def is_depthwise(workload: Workload) -> bool:
+    """Its groups are too small to be worth multiplying as matrices."""
+    return workload.get("groups", 1) > 1 and workload.shapes[1][1] == 1
+
+
+def _operator_of(workload: Workload) -> ProductOperator:
+    operator = OPERATORS[workload.operator]
+    assert isinstance(operator, ProductOperator)
+    return operator

@@ -1,0 +1,141 @@
+"""What dot, batch_dot and dense share: each is a batch of matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tvmops.errors import InputError
+from tvmops.ops.operator import Example, Expected, Operand
+from tvmops.ops.options import switches
+from tvmops.ops.products import Gemm, Product, ProductOperator
+from tvmops.workload import Options, Shape, Workload, spell_shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+TRANSPOSES = ("transpose_a", "transpose_b")
+
+#: Examples draw their rows from a pool of this many, so that the float64 product stays cheap.
+_DISTINCT_ROWS = 1021
+
+
+@dataclass(frozen=True)
+class GemmLayout(Product[Gemm]):
+    transpose_a: bool
+    transpose_b: bool
+
+    def a(self, m: Any, k: Any) -> tuple[Any, Any]:
+        """A's sizes or indices in the order in which it is stored."""
+        return (k, m) if self.transpose_a else (m, k)
+
+    def b(self, k: Any, n: Any) -> tuple[Any, Any]:
+        """B's sizes or indices in the order in which it is stored."""
+        return (n, k) if self.transpose_b else (k, n)
+
+    def symbols(self, variable: Callable[[str], Any]) -> Gemm:
+        return Gemm(*map(variable, Gemm._fields))
+
+    def operands(self, sizes: Gemm) -> tuple[Operand, ...]:
+        batch, m, n, k = sizes
+        a, b = (batch, *self.a(m, k)), (batch, *self.b(k, n))
+        return self._operands({"a": a, "b": b, "bias": (n,), "y": (batch, m, n)})
+
+    def gemm(self, sizes: Gemm) -> Gemm:
+        return sizes
+
+    def stages(self, sizes: Gemm, *inputs: Any) -> Any:
+        from tvm import te
+
+        from tvmops.ops.lines_compute import ExactMath
+
+        (a, b, *bias), r = inputs, te.reduce_axis((0, sizes.k), "r")
+
+        def product(h: Any, i: Any, j: Any) -> Any:
+            left, right = a[h, *self.a(i, r)], b[h, *self.b(r, j)]
+            return te.sum(left.astype("float32") * right.astype("float32"), r)
+
+        def result(h: Any, i: Any, j: Any) -> Any:
+            m = ExactMath()
+            value = self.finish(m, total[h, i, j], lambda: bias[0][j].astype("float32"))
+            return value.astype(self.dtype)
+
+        total = te.compute(sizes[:3], product, "total")
+        return te.compute(sizes[:3], result, "y")
+
+
+class MatrixOperator(ProductOperator):
+    """Its workloads hold two matrices, or two stacks of them."""
+
+    def definition(self, workload: Workload) -> GemmLayout:
+        transposes = (workload.get(flag, False) for flag in TRANSPOSES)
+        return GemmLayout(workload.dtype, False, None, *transposes)
+
+    def sizes(self, workload: Workload) -> Gemm:
+        (a, b), layout = workload.shapes, self.definition(workload)
+        (m, k), (_, n) = layout.a(*a[-2:]), layout.b(*b[-2:])
+        return Gemm(math.prod(a[:-2]), m, n, k)
+
+    def example(self, workload: Workload) -> Example:
+        import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
+        import numpy as np
+
+        (batch, m, n, k), layout = self.sizes(workload), self.definition(workload)
+        rng = np.random.default_rng()
+
+        def draw(rows: int, scale: float) -> tuple[NDArray[Any], NDArray[Any]]:
+            pool = rng.standard_normal((min(batch * rows, _DISTINCT_ROWS), k), np.float32)
+            picks = rng.permutation(batch * rows).reshape(batch, rows) % _DISTINCT_ROWS
+            return (pool * scale).astype(workload.dtype), picks
+
+        # An activation is checked best on sums near one.
+        (a_pool, rows), (b_pool, columns) = draw(m, 1), draw(n, k**-0.5 if layout.activation else 1)
+        bias_pool = (rng.standard_normal(len(b_pool)) * layout.has_bias).astype(workload.dtype)
+        a_exact, b_exact = a_pool.astype(np.float64), b_pool.astype(np.float64)
+        norms = np.outer(np.linalg.norm(a_exact, axis=1), np.linalg.norm(b_exact, axis=1))
+        pooled = layout.expect(a_exact @ b_exact.T, norms, bias_pool.astype(np.float64), k)
+
+        def expand(pool: NDArray[Any], picks: NDArray[Any], transposed: bool) -> NDArray[Any]:
+            if not transposed:
+                return np.ascontiguousarray(pool[picks])
+            return np.ascontiguousarray(np.ascontiguousarray(pool.T).take(picks, 1).swapaxes(0, 1))
+
+        a = expand(a_pool, rows, layout.transpose_a)
+        b = expand(b_pool, columns, not layout.transpose_b)
+        names = self.given(dict(workload.options))
+        expected = Expected(*(each[rows[:, :, None], columns[:, None]] for each in pooled))
+        return Example(
+            dict(zip(names, (a, b, bias_pool[columns[0]]), strict=False)), {"y": expected}
+        )
+
+    def gradient(
+        self, name: str, workload: Workload, arrays: Mapping[str, Any], library: Any
+    ) -> Any:
+        layout, (_, m, n, _) = self.definition(workload), self.sizes(workload)
+        named = zip(self.required, workload.shapes, strict=True)
+        a, b = (arrays[each].reshape(shape) for each, shape in named)
+        dy = arrays["dy"].reshape((*a.shape[:-2], m, n))
+        if name == "bias":
+            return library.sum(dy, 0)
+        flip_a, flip_b = layout.transpose_a, layout.transpose_b
+        if name == self.required[0]:
+            *factors, left, right = (b, dy, flip_b, True) if flip_a else (dy, b, False, not flip_b)
+        else:
+            *factors, left, right = (dy, a, True, flip_a) if flip_b else (a, dy, not flip_a, False)
+        multiply = library.dot if a.ndim == 2 else library.batch_dot
+        return multiply(*factors, transpose_a=left, transpose_b=right).reshape(arrays[name].shape)
+
+    def require_equal_depth(
+        self, a_k: int, b_k: int, shapes: tuple[Shape, ...], options: Options
+    ) -> None:
+        if a_k != b_k:
+            flags = dict(switches(options, *TRANSPOSES))
+            chosen = f" with {' and '.join(flags)}" if flags else ""
+            raise self.misfit(f"cannot sum {a_k} against {b_k} elements:", shapes, chosen)
+
+    def misfit(self, cause: str, shapes: tuple[Shape, ...], ending: str = "") -> InputError:
+        named = zip(self.required, shapes, strict=False)
+        operands = " and ".join(f"{name} is {spell_shape(shape)}" for name, shape in named)
+        return InputError(f"{self.name} {cause} {operands}{ending}")
