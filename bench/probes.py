@@ -109,7 +109,7 @@ def fallback_overhead_us(framework_name: str, device: Device) -> float:
     """What going through tvmops adds to a call, seen on arrays small enough to show it."""
     framework = frameworks.load(framework_name)
     wait = framework.waiter(device) or (lambda: None)
-    a, b = (framework.from_numpy(each, device) for each in DOT.example(_TINY).inputs.values())
+    a, b = (framework.from_numpy(np.ones(shape, "float32"), device) for shape in _TINY.shapes)
     native = framework.native(frameworks.describe_call(DOT, (a, b), (False, False), None)[1])
 
     def sampler(call: timing.Sampler) -> timing.Sampler:

@@ -70,9 +70,13 @@ class Family(ABC, Generic[Variant, Config]):
         ]
 
     def read_config(self, fields: Mapping[str, int]) -> Config | None:
-        """The config that a log spells so, or None if the family has none such."""
-        known = fields.keys() == self.choices.keys() and all(
-            value in self.choices[name] for name, value in fields.items()
+        """The config that a log spells so, or None if the family has none such.
+
+        An earlier revision's record lacks the fields that came later, which have defaults.
+        """
+        required = {name for name in self.choices if not hasattr(self.config_type, name)}
+        known = required <= fields.keys() and all(
+            value in self.choices.get(name, ()) for name, value in fields.items()
         )
         return self.config_type(**fields) if known else None
 

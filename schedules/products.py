@@ -23,8 +23,9 @@ def gemm_of(workload: Workload) -> Gemm:
 
 
 def is_depthwise(workload: Workload) -> bool:
-    """Its groups are too small to be worth multiplying as matrices."""
-    return workload.get("groups", 1) > 1 and workload.shapes[1][1] == 1
+    """One filter for each channel, which leaves nothing to multiply as matrices."""
+    groups = workload.get("groups", 1)
+    return bool(groups > 1 and workload.shapes[1][:2] == (groups, 1))
 
 
 def _operator_of(workload: Workload) -> ProductOperator:

@@ -8,7 +8,7 @@ import pytest
 
 import tvmops
 from tests.support import log_a_race, make_record, run_script, start_python
-from tvmops import device, log
+from tvmops import device, log, schedules
 from tvmops.parsing import parse_workload
 
 A = np.ones((16, 16), np.float32)
@@ -98,3 +98,5 @@ def test_a_log_of_format_1_opens_whole():
     lines = list(map(json.loads, path.read_text().splitlines()))
     assert json.loads(msgspec.json.encode(found.records)) == lines
     assert {record.kind for record in found.records} == {"trial", "winner"}
+    for record in found.records:  # so that `tune --refresh` can measure them again
+        assert schedules.named(record.family).read_config(record.config)

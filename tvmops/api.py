@@ -1,7 +1,7 @@
 """The public functions."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ from tvmops.runtime import dispatch, modes
 from tvmops.runtime.policy import Explanation
 
 A = TypeVar("A")
-Pair = int | Sequence[int]
+Pair = int | tuple[int, int] | list[int]
 
 
 def dot(
@@ -69,7 +69,7 @@ def conv2d(
     `weight` is OIHW, or with layout NHWC it is OHWI. A pair is for the height, then the width.
     """
     arrays = (x, weight) if bias is None else (x, weight, bias)
-    pairs: tuple[Pair, ...] = stride, padding, dilation
+    pairs: tuple[Any, ...] = stride, padding, dilation
     if list in map(type, pairs):  # which could be no key of the dispatcher's table
         pairs = tuple(tuple(each) if isinstance(each, list) else each for each in pairs)
     options = bias is not None, *pairs, groups, layout, activation

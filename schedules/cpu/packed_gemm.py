@@ -22,7 +22,7 @@ class Config:
     depth: int  # of one packed block, along k
     width: int  # of one packed block of B, which should stay in L2 or L3
     strips: int  # register tiles down one packed band of A
-    apart: int  # whether each of a batch's products is one thread's task
+    apart: int = 0  # whether each of a batch's products is one thread's task
 
 
 class PackedGemm(Family[Product[Any], Config]):

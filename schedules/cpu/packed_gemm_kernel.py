@@ -44,10 +44,8 @@ def packed_gemm(config: Config, product: Product[Any], lanes: int) -> Any:
         tasks = divide(work * gemm.batch if config.apart else work, WORK_PER_TASK)
         threads = variable(T.call_extern("int64", "tvmops_limit_tasks", tasks))
         with (T.parallel if config.apart else T.serial)(gemm.batch) as batch:
-            factors, sums = (
-                Factors.of(product, sizes, arrays, batch),
-                arrays.get("sums", arrays["y"]),
-            )
+            factors = Factors.of(product, sizes, arrays, batch)
+            sums = arrays.get("sums", arrays["y"])
             team = 1 if config.apart else threads
             _Multiplication(config, product, lanes, gemm, factors, sums, team).emit()
 

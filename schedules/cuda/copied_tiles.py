@@ -39,10 +39,8 @@ class CopiedTiles:
 
         def load(stage: Any, step: Step) -> None:
             for row, (offset, is_inside) in zip(rows, places(step), strict=True):
-                target, source = (
-                    self._address(stage, row, column),
-                    self.source.array.ptr_to([offset]),
-                )
+                target = self._address(stage, row, column)
+                source = self.source.array.ptr_to([offset])
                 size = T.Select(is_inside, T.uint32(16), T.uint32(0))
                 ptx.run("cp.async.cg.shared.global", target, source, 16, size)
 

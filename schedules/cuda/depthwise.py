@@ -8,10 +8,11 @@ from tvmops.device import Device
 from tvmops.ops.convolution import Convolution
 from tvmops.schedules.cuda.tiling import index_type
 from tvmops.schedules.family import Family
-from tvmops.schedules.products import product_of, sizes_of
+from tvmops.schedules.products import is_depthwise, product_of, sizes_of
 from tvmops.workload import ITEM_BYTES, Workload
 
 _MOST_WEIGHTS, _MOST_SUMS = 100, 64  # that a thread holds in its registers
+_LONGEST_STEP = 64  # of a stride, padding or dilation
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Depthwise(Family[Variant, Config]):
     def variant(self, workload: Workload, device: Device) -> Variant | None:
         conv, sizes = product_of(workload), sizes_of(workload)
         assert isinstance(conv, Convolution)
-        is_depthwise = sizes.channels == sizes.filters == 1
-        if not is_depthwise or conv.taps > _MOST_WEIGHTS or index_type(workload) != "int32":
+        is_compact = conv.taps <= _MOST_WEIGHTS and max(*conv.down, *conv.across) <= _LONGEST_STEP
+        if not (is_depthwise(workload) and is_compact and index_type(workload) == "int32"):
             return None
         widest = math.gcd(16 // ITEM_BYTES[conv.dtype], sizes.groups)
         return Variant(conv, widest if conv.channels_last else 1)

@@ -8,9 +8,9 @@ from tvm.tirx.script import builder as T
 
 from tvmops.ops.convolution import Convolution, ConvSizes
 from tvmops.schedules import script
+from tvmops.schedules.cuda.activation import activate
 from tvmops.schedules.cuda.blocks import Launcher
 from tvmops.schedules.cuda.depthwise import Config
-from tvmops.schedules.cuda.epilogue import activate
 from tvmops.schedules.cuda.vectors import Vectors
 from tvmops.schedules.script import assign, divide, steps, unravel, variable, when, widen, within
 

@@ -11,26 +11,13 @@ from typing import Any, Protocol
 from tvm.tirx.script import builder as T
 
 from tvmops.ops.products import Product
-from tvmops.schedules import series
 from tvmops.schedules.cuda import ptx
-from tvmops.schedules.cuda.lanes import ScalarMath
+from tvmops.schedules.cuda.activation import activate
 from tvmops.schedules.cuda.strided import Result
 from tvmops.schedules.cuda.vectors import Vectors
 from tvmops.schedules.script import divide, narrow, remainder, store, unravel, variable, when, widen
 
 BAND = 16  # rows
-
-
-class _QuickMath(ScalarMath):
-    """The tensor cores idle while an activation is computed."""
-
-    def erf(self, x: Any) -> Any:
-        return series.erf(self, x)
-
-
-def activate(product: Product[Any], z: Any) -> Any:
-    m = ScalarMath() if product.dtype == "float32" else _QuickMath(is_exact=False)
-    return product.activate(m, variable(z))
 
 
 @dataclass(frozen=True)

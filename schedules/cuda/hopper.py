@@ -105,10 +105,8 @@ class FactorTiles:
     def loader(self, ring: Ring, start: Any, sharer: Any, mask: Any) -> Callable[[Step], None]:
         """A function that fills the ring's stage, of the tile at `start` along m or n."""
         row = sharer * self._box_rows
-        starts = (
-            [start + row] if self.k_major else [start + i for i in range(0, self._extent, LINE)]
-        )
-        boxes = [self.tensor_map.loader(each) for each in starts]
+        shifts = [row] if self.k_major else range(0, self._extent, LINE)
+        boxes = [self.tensor_map.loader(start + shift) for shift in shifts]
 
         def load(step: Step) -> None:
             own = step if self.k_major else step._replace(k=step.k + row)

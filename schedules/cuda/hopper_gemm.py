@@ -35,7 +35,7 @@ class Config:
     cluster_m: int  # blocks that share one load of B
     cluster_n: int  # blocks that share one load of A
     group: int  # see `Grid`
-    split: int
+    split: int = 1
     joined: int = 0
 
     @property
@@ -46,9 +46,8 @@ class Config:
 
     def resident(self, variant: Variant, device: Device) -> int:
         """The blocks that fit a multiprocessor. With two, one multiplies while the other stores."""
-        sums = (
-            self.tile_m * self.tile_n // (128 * self.consumers) * (2 if variant.planes > 1 else 1)
-        )
+        copies = 2 if variant.planes > 1 else 1
+        sums = copies * self.tile_m * self.tile_n // (128 * self.consumers)
 
         def fit(blocks: int) -> bool:
             warps_per_scheduler = math.ceil(blocks * (4 * self.consumers + 1) / 4)
@@ -104,16 +103,16 @@ class HopperGemm(TensorCoreFamily[Config]):
         variant = self.variant(workload, device)
         assert variant
         for config in [
-            Config(128, 256, 2, stages=4, cluster_m=2, cluster_n=1, group=8, split=1),
-            Config(128, 128, 2, stages=6, cluster_m=1, cluster_n=1, group=8, split=1),
-            Config(64, 128, 1, stages=8, cluster_m=1, cluster_n=1, group=8, split=1),
+            Config(128, 256, 2, stages=4, cluster_m=2, cluster_n=1, group=8),
+            Config(128, 128, 2, stages=6, cluster_m=1, cluster_n=1, group=8),
+            Config(64, 128, 1, stages=8, cluster_m=1, cluster_n=1, group=8),
         ]:
             tiles = count_tiles(config.tile_m, config.tile_n, workload)
             is_busy = tiles >= 0.9 * device.multiprocessors
             if is_busy and self.candidate(config, workload, device):
                 return config
         split = filling_split(64, 64, workload, device)
-        return Config(64, 64, 1, stages=6, cluster_m=1, cluster_n=1, group=8, split=split)
+        return Config(64, 64, 1, 6, 1, 1, group=8, split=split, joined=int(split == 2))
 
     def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
         variant = self.variant(workload, device)

@@ -39,16 +39,14 @@ class _MainLoop:
         self._grid, self._resident = Grid(*extents, config.group), config.resident(variant, device)
         most = self._resident * device.multiprocessors // self._cluster
         tiles = kernel.count_tiles(self._grid)
-        self._clusters = (
-            tiles if config.joined else T.min(tiles, most)
-        )  # `ClusterSum` adds only once
+        # A `ClusterSum` adds only once, so its blocks take one tile each.
+        self._clusters = tiles if config.joined else T.min(tiles, most)
 
         b_at = config.stages * config.tile_m * TILE_K
         self._slabs_at = b_at + config.stages * config.tile_n * TILE_K
-        self._a = hopper.FactorTiles(kernel.a, variant.planes, 0, config.tile_m, config.cluster_n)
-        self._b = hopper.FactorTiles(
-            kernel.b, variant.planes, b_at, config.tile_n, config.cluster_m
-        )
+        planes = variant.planes
+        self._a = hopper.FactorTiles(kernel.a, planes, 0, config.tile_m, config.cluster_n)
+        self._b = hopper.FactorTiles(kernel.b, planes, b_at, config.tile_n, config.cluster_m)
         tma_stores = y.array.dtype != "float32" and y.vector == VECTOR and variant.has_whole_lines
         self._results = tensor_maps.Results(y, kernel.a.factor.sizes.batch) if tma_stores else None
 
@@ -66,9 +64,8 @@ class _MainLoop:
                 if config.joined:
                     self._kernel.cluster_sum(shared, producer).initialise()
             with when(thread == producer):
-                for tensor_map in filter(
-                    None, [self._a.tensor_map, self._b.tensor_map, self._results]
-                ):
+                tensor_maps_used = self._a.tensor_map, self._b.tensor_map, self._results
+                for tensor_map in filter(None, tensor_maps_used):
                     tensor_map.prefetch()
             T.evaluate(T.cuda.cta_sync())
             if cluster > 1 or config.joined:
@@ -111,11 +108,8 @@ class _MainLoop:
         cluster_sum = kernel.cluster_sum(ring.shared, _WARPGROUP * config.consumers)
 
         def compute(tile: Tile) -> None:
-            corner = (
-                kernel.stack_of(tile),
-                tile.top + first_row + remainder(warp, 4) * BAND,
-                tile.left,
-            )
+            top = tile.top + first_row + remainder(warp, 4) * BAND
+            corner = kernel.stack_of(tile), top, tile.left
             shape = self._bands, _WGMMA_ROWS, config.tile_n
             epilogue = Epilogue(kernel.destination, *corner, *shape, lane)
             totals = kernel.accumulate(sums, multiply)

@@ -27,7 +27,7 @@ class Config:
     warps_m: int
     warps_n: int
     stages: int
-    split: int
+    split: int = 1
     joined: int = 0
 
     @property
@@ -74,7 +74,7 @@ class MmaGemm(TensorCoreFamily[Config]):
     def default(self, workload: Workload, device: Device) -> Config:
         if count_tiles(128, 128, workload) >= device.multiprocessors:
             warps_n = 4 if workload.dtype == "float32" else 2
-            large = Config(128, 128, tile_k=32, warps_m=2, warps_n=warps_n, stages=4, split=1)
+            large = Config(128, 128, tile_k=32, warps_m=2, warps_n=warps_n, stages=4)
             if self.candidate(large, workload, device):
                 return large
         tile_m, warps_m = (16, 1) if gemm_of(workload).m <= 32 else (64, 2)

@@ -46,10 +46,8 @@ class _Block:
         rows, self._columns = config.tile_m // config.warps_m, config.tile_n // config.warps_n
         self._top = divide(self._warp, config.warps_n) * rows
         self._left = remainder(self._warp, config.warps_n) * self._columns
-        self._down, self._across = (
-            rows // BAND,
-            self._columns // _MMA_COLUMNS,
-        )  # the warp's mma.syncs
+        # The warp's grid of mma.syncs.
+        self._down, self._across = rows // BAND, self._columns // _MMA_COLUMNS
 
         size, dtype = config.shared_bytes // 2, kernel.variant.dtype
         self._shared = T.alloc_buffer((size,), dtype, scope="shared.dyn", align=128)

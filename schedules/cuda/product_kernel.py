@@ -154,10 +154,8 @@ class ProductKernel:
             target = variable(y.row_start(batch, row) + y.along_row(column))
             self.launcher.await_inputs()
             with when(own < vectors):
-                parts, result = (
-                    Vectors("float32", self._split, width),
-                    Vectors(y.array.dtype, 1, width),
-                )
+                parts = Vectors("float32", self._split, width)
+                result = Vectors(y.array.dtype, 1, width)
                 for part in range(self._split):
                     parts.load(part, self.destination.array, part * vectors + own)
 

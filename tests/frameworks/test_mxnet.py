@@ -166,6 +166,32 @@ def test_a_hybridized_block_at_a_second_shape_exports_for_plain_mxnet(tmp_path):
     assert output.strip() == "[[3.0, 3.0], [3.0, 3.0]]"
 
 
+def test_amp_casts_a_product_that_has_a_winning_kernel():
+    output, _ = run_script(f"""
+        import tvmops, tvmops.mxnet, mxnet as mx
+        from {"mxnet.contrib" if IS_VERSION_1 else "mxnet"} import amp
+        from tests.support import log_a_call
+        x, weight = mx.nd.ones((2, 4)), mx.nd.ones((4, 4))
+        log_a_call(tvmops.dense, (x, weight), {{}})
+        print(tvmops.explain(tvmops.dense, x, weight).path)
+        amp.init()
+        print(tvmops.explain(tvmops.dense, x, weight).reason)
+        print(tvmops.explain(tvmops.dense, x.astype("float16"), weight).path)
+    """)
+    assert output.splitlines() == ["tuned", "AMP changes the operands' dtype", "fallback"]
+
+
+def test_gelu_tanh_has_a_gradient_at_large_float16_values():
+    from tvmops.frameworks import mxnet_operators
+
+    z = mx.nd.array([100, 300, -300], dtype="float16")
+    z.attach_grad()
+    with mx.autograd.record():
+        result = mxnet_operators._ACTIVATIONS["gelu_tanh"](mx.nd, z)
+    result.backward()
+    assert z.grad.asnumpy().tolist() == [1, 1, 0]
+
+
 def test_products_of_symbols():
     def layers(module, x, weight, matrix, bias):
         y = module.conv2d(x, weight, bias, padding=1, layout="NHWC", activation="silu")

@@ -58,6 +58,14 @@ def test_autocast_gives_the_frameworks_dtype(pair):
         assert tvmops.dot(*pair).dtype == torch.bfloat16
 
 
+def test_layers_follow_each_other_under_autocast(front):
+    x, weight, matrix = front.random(2, 8, 5, 8), front.random(8, 8, 1, 1), front.random(8, 8)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        result = tvmops.layernorm(tvmops.dense(tvmops.conv2d(x, weight), matrix), matrix[0])
+        hidden = torch.nn.functional.linear(torch.conv2d(x, weight), matrix)
+        assert torch.equal(result, torch.layer_norm(hidden, [8], matrix[0]))
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("sparsify", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
 def test_sparse_operands(front, pair, sparsify):

@@ -75,6 +75,42 @@ def test_one_gradient_alone_accumulates(front, case, name):
     assert calls("tuned") == (6 if case is DENSE else 3)
 
 
+@pytest.mark.parametrize("case", [DENSE, CONV2D, CASES[5]], ids=lambda case: case[0])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_fallbacks_gradients_accumulate(front, case, dtype):
+    step = step_of(front, case, dtype).watch(request="add")
+    with tvmops.mode("fallback"):
+        for _ in range(2):
+            step.forward().backward(step.dy)
+    for name, exact in step.exact().items():
+        assert_close(step.gradient(name), 2 * exact, dtype, 0.05)
+
+
+@both_layers
+def test_an_empty_batch_gives_zero_gradients(front, case):
+    if front.name == "mxnet":
+        pytest.skip("mx.nd has no empty arrays")
+    name, shapes, options = case
+    step = step_of(front, (name, shapes | {"x": (0, *shapes["x"][1:])}, options)).watch()
+    with tvmops.mode("tuned"):
+        step.forward().backward(step.dy)
+    assert not step.gradient("weight").any()
+    assert not step.gradient("bias").any()
+
+
+@pytest.mark.parametrize("surrounding", ["autocast", "dispatch mode"])
+def test_a_backward_pass_in_other_surroundings_than_its_forward(front, surrounding):
+    needs(front, "torch")
+    step = step_of(front, DENSE).watch()
+    with tvmops.mode("tuned"):
+        result = step.forward()
+    counter = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False)
+    with torch.autocast(front.device.kind) if surrounding == "autocast" else counter:
+        result.backward(step.dy)
+    for name, exact in step.exact().items():
+        assert_close(step.gradient(name), exact, "float32", 5e-5)
+
+
 @both_layers
 def test_second_derivatives(front, case):
     needs(front, "torch")

@@ -53,6 +53,7 @@ WORKLOADS = [
     *MATRICES,
     *DEPTHWISE,
     "conv2d 1x8x30x30 8x8x2x2 float16 stride=9 channels_last",
+    "conv2d 1x2x13x13 2x1x11x11 float16 groups=2",
     "conv2d 2x5x13x70 10x1x5x5 float32 stride=2 padding=2 groups=5 bias",
 ]
 #: Persistent blocks take several tiles of these. They would be too slow on the emulator.

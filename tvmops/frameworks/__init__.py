@@ -43,11 +43,15 @@ def describe_call(
     described = [found for array in named.values() if (found := framework.describe(array))]
     if not described:
         return framework, Call(*known)
-    _require_equal("dtype", TypeError, named, [each.dtype for each in described])
+    _, dtype, kind, index = described[0]
+    dtypes = [each.dtype for each in described]
+    if len(set(dtypes)) > 1 and not operator.is_elementwise and framework.casts_operands(kind):
+        dtype = "+".join(dtypes)  # which has no kernels
+    else:
+        _require_equal("dtype", TypeError, named, dtypes)
     devices = [f"{each.kind}:{each.device_index}" for each in described]
     _require_equal("device", InputError, named, devices)
     shapes = tuple(each.shape for each in described[: len(arrays)])
-    _, dtype, kind, index = described[0]
     orders = [framework.order(array) for array in arrays[: operator.follows_strides or 1]]
     order = "channels_last" if "channels_last" in orders else orders[0]
     if order == "channels_last" and not operator.keeps_channels_last(shapes, options):

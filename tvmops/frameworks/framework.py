@@ -139,6 +139,10 @@ class Framework(ABC):
         """A function that is true while a CUDA graph is captured, if this framework can do that."""
         return None
 
+    def casts_operands(self, kind: str) -> bool:
+        """Whether mixed precision is on, under which its operators take mixed dtypes."""
+        return False
+
     def has_operator(self, call: Call) -> bool:
         return True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,12 @@ _ENGINE = mxnet_engine.Engine(mx.base._LIB)
 _INSPECTOR = mxnet_engine.Inspector(_ENGINE)
 _NDArray = mx.nd.NDArray
 _DENSE_TYPES = (_NDArray, mx.np.ndarray)
+_AMP = "mxnet.contrib.amp.amp" if mx.__version__.startswith("1.") else "mxnet.amp.amp"
+#: The operators that AMP casts, each with whether that is from float32 or else to it.
+_AMP_CASTS = {
+    *((name, True) for name in ("dense", "conv2d")),
+    *((name, False) for name in ("softmax", "layernorm", "groupnorm", "sum")),
+}
 _PRECISION_VARIABLES = (
     "MXNET_CUDA_ALLOW_TENSOR_CORE",
     "MXNET_CUDA_TENSOR_OP_MATH_ALLOW_CONVERSION",
@@ -84,6 +91,9 @@ class MXNet(Framework):
         for array in arrays if out is None else (*arrays, out):
             if type(array) not in _DENSE_TYPES:
                 return "an array is sparse"
+        is_listed = (call.operator.name, call.dtype == "float32") in _AMP_CASTS
+        if is_listed and self.casts_operands(call.kind):
+            return "AMP changes the operands' dtype"
         return ""
 
     def are_plain(self, call: Call, arrays: Arrays, alignment: int) -> bool:
@@ -102,6 +112,9 @@ class MXNet(Framework):
         kind_name = mxnet_engine.DEVICE_KINDS[kind]
         return Description(tuple(shape), mxnet_engine.DTYPES[dtype], kind_name, index)
 
+    def casts_operands(self, kind: str) -> bool:
+        return bool(getattr(sys.modules.get(_AMP), "_amp_initialized", False))
+
     def has_operator(self, call: Call) -> bool:
         if (call.dtype, call.kind) == ("float16", "cpu"):
             return call.operator.is_elementwise  # the others fail, or sum in half precision
@@ -115,6 +128,8 @@ class MXNet(Framework):
 
     def _in_float32_if_needed(self, call: Call, run: Runner) -> Runner:
         def through_float32(*arrays: Array, out: Array = None) -> Array:
+            if call.dtype == "float16" and mx.autograd.is_recording():
+                arrays = tuple(array * 1 for array in arrays)  # a cast ignores grad_req="add"
             wide = run(*(cast(array, "float32") for array in arrays))
             result = cast(wide, call.dtype)
             return result if out is None else self.assign(out, result)

@@ -49,6 +49,8 @@ def by_running_again(call: Call, native: Runner) -> Gradients:
     """MXNet's backward operators can be reached only through a recorded forward one."""
 
     def gradients(arrays: Mapping[str, Array], needed: Sequence[bool]) -> list[Array]:
+        if not arrays["dy"].size:  # which MXNet's operators refuse
+            return [arrays[name] * 0 for name in call.names]
         inputs = [arrays[name].detach() for name in call.names]
         for array, is_needed in zip(inputs, needed, strict=True):
             array.attach_grad("write" if is_needed else "null")
@@ -77,10 +79,14 @@ def _run_backward(_: int, count: int, handles: Any, requests: Any, __: int, key:
     try:
         call, backward, _callbacks = _nodes[key]
         dy, *targets = (mx.nd.NDArray(c_void_p(handle)) for handle in handles[: 1 + count])
-        gradients = backward(dy, [request != _SKIP for request in requests[:count]])
-        for target, gradient, request in zip(targets, gradients, requests[:count], strict=True):
-            if request != _SKIP:
-                _deliver(gradient.as_nd_ndarray(), target, request, call.dtype)
+        # This is another thread, where a size of 0 would otherwise mean an unknown one.
+        with mx.util.np_shape(issubclass(call.array_type, mx.np.ndarray)):
+            needed = [request != _SKIP for request in requests[:count]]
+            for position, gradient in enumerate(backward(dy, needed)):
+                if needed[position] and targets[position].size:
+                    _deliver(
+                        gradient.as_nd_ndarray(), targets[position], requests[position], call.dtype
+                    )
     except Exception:  # it cannot cross into C; MXNet raises its own where the result is awaited
         logging.getLogger("tvmops").exception("tvmops: a backward kernel failed")
         return False

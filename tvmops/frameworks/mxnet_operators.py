@@ -19,12 +19,13 @@ NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
 
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 _GAMMA_IS_PER_GROUP = mx.__version__.startswith("1.")
+_SATURATED = 16  # gelu_tanh's gate is 0 or 1 long before this, and its cube still fits float16
 _ACTIVATIONS: dict[str | None, Callable[[Any, Array], Array]] = {
     None: lambda front, z: z,
     "relu": lambda front, z: front.relu(z),
     "silu": lambda front, z: z * front.sigmoid(z),
     "gelu": lambda front, z: z * (front.erf(z * math.sqrt(0.5)) * 0.5 + 0.5),
-    "gelu_tanh": lambda front, z: z * front.sigmoid(z * (z * z * GELU_CUBIC + GELU_LINEAR)),
+    "gelu_tanh": lambda front, z: z * _tanh_gate(front, front.clip(z, -_SATURATED, _SATURATED)),
 }
 
 
@@ -53,6 +54,10 @@ def fill_with_zeros(array: Array) -> None:
         mx.nd.zeros(array.shape, array.ctx).copyto(array.as_nd_ndarray())
 
 
+def _tanh_gate(front: Any, z: Array) -> Array:
+    return front.sigmoid(z * (z * z * GELU_CUBIC + GELU_LINEAR))
+
+
 def _is_numpy_like(call: Call) -> bool:
     return issubclass(call.array_type, NUMPY_LIKE)
 
@@ -77,7 +82,12 @@ def _dot(call: Call) -> Runner:
     if not _is_numpy_like(call):
         return functools.partial(_front(call).dot, **flags)
     # np.dot sums over b's second last axis, which is the first only up to two axes.
-    return mx.np.dot if call.workload and not flags and len(call.shapes[1]) <= 2 else tensordot
+    if call.workload and not flags and len(call.shapes[1]) <= 2:
+        run: Runner = mx.np.dot
+        return run
+    if call.has_out or not call.result_shape or any(0 in shape for shape in call.shapes):
+        return tensordot
+    return _through_nd(call, functools.partial(mx.nd.dot, **flags))  # tensordot ignores "add"
 
 
 def _batch_dot(call: Call) -> Runner:

@@ -143,6 +143,9 @@ class Torch(Framework):
         # The default stream is never captured, and asking for the stream is much quicker.
         return lambda: stream(index) and _C._cuda_isCurrentStreamCapturing()
 
+    def casts_operands(self, kind: str) -> bool:
+        return kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+
     def reaches(self, device: Device) -> bool:
         return device.kind == "cpu" or device.index < torch.cuda.device_count()
 

@@ -29,9 +29,13 @@ class _Kernels(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Array) -> tuple[Array, ...]:
+        if torch.is_autocast_enabled(ctx.call.kind):  # the forward pass was not cast
+            with torch.autocast(ctx.call.kind, enabled=False):
+                return _Kernels.backward(ctx, dy)
         saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        # A second derivative must see through this step, and so must a batch of gradients.
-        if torch.is_grad_enabled() or not torch._C._has_storage(dy):
+        # A second derivative, a batch of gradients and a tracer must all see through this step.
+        is_traced = torch._C._len_torch_dispatch_stack()
+        if torch.is_grad_enabled() or not torch._C._has_storage(dy) or is_traced:
             return None, None, *_by_pytorch(ctx.call, saved, dy)
         return None, None, *ctx.training.backward(saved, dy, ctx.needs_input_grad[2:])
 
