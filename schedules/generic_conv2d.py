@@ -19,7 +19,6 @@ class _Generic(Family[Convolution, Config]):
     revision = 1
     operators = ("conv2d",)
     config_type = Config
-    choices = {"tile": (128,)}
 
     def variant(self, workload: Workload, device: Device) -> Convolution:
         conv = product_of(workload)
@@ -30,12 +29,13 @@ class _Generic(Family[Convolution, Config]):
         return True
 
     def default(self, workload: Workload, device: Device) -> Config:
-        return Config(tile=128)
+        return self.configs[0]
 
 
 class GenericCpuConv2d(_Generic):
     name = "cpu.generic_conv2d"
     kind = "cpu"
+    choices = {"tile": (32,)}
 
     def prim_func(self, config: Config, variant: Convolution, device: Device) -> Any:
         from tvm.s_tir import Schedule
@@ -55,6 +55,7 @@ class GenericCpuConv2d(_Generic):
 class GenericCudaConv2d(_Generic):
     name = "cuda.generic_conv2d"
     kind = "cuda"
+    choices = {"tile": (128,)}
 
     def prim_func(self, config: Config, variant: Convolution, device: Device) -> Any:
         from tvm.s_tir import Schedule

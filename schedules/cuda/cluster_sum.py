@@ -25,9 +25,7 @@ class ClusterSum:
 
     def initialise(self) -> None:
         """By one thread, before the cluster synchronises."""
-        barrier, size = self.shared.ptr_to([self.offset]), 4 * self.size * self.threads
-        ptx.run("mbarrier.init.shared.b64", barrier, T.uint32(1))
-        ptx.run("mbarrier.arrive.expect_tx.shared.b64", barrier, T.uint32((self.parts - 1) * size))
+        ptx.run("mbarrier.init.shared.b64", self.shared.ptr_to([self.offset]), T.uint32(1))
         ptx.run("fence.mbarrier_init.release.cluster")
 
     def add(self, part: Any, thread: Any, sums: Any, then: Callable[[], None]) -> None:
@@ -42,6 +40,9 @@ class ClusterSum:
                 remote = ptx.in_block(self._slot(part, i, thread), 0)
                 ptx.run(_SEND, remote, *ptx.elements(sums, 4 * i, 4), remote_barrier)
         with when(part == 0):
+            with when(thread == 0):
+                size = 4 * self.size * self.threads * (self.parts - 1)
+                ptx.run("mbarrier.arrive.expect_tx.shared.b64", barrier, T.uint32(size))
             T.evaluate(T.cuda.mbarrier_wait(barrier, 0))
             with T.unroll(1, self.parts) as other, T.unroll(self.size // 4) as i:
                 received = [variable(0.0) for _ in range(4)]

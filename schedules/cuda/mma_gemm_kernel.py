@@ -68,6 +68,7 @@ class _Block:
         if self._config.joined:
             with when(self._thread == 0):
                 cluster_sum.initialise()
+            T.evaluate(T.cuda.cta_sync())
             ptx.meet_cluster()
         kernel.launcher.await_inputs()
         with T.serial(self._config.stages - 1, unroll=False):

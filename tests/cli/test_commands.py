@@ -148,3 +148,15 @@ def test_doctor_fails_without_a_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "cache"))
     assert re.search(r"FAILED  numpy on cpu:0: .* needs a C\+\+ compiler", run("doctor", 1))
+
+
+def test_bench_sums_the_calls_of_a_repeated_workload(tmp_path, monkeypatch):
+    monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.1)
+    layer = "conv2d 1x8x9x9 8x8x3x3 float32 padding=1 channels_last bias activation=relu"
+    (tmp_path / "model.txt").write_text(f"{layer}\ndense 9x8 8x8 float32 bias\n{layer}\n")
+    where = "--target llvm --framework torch"
+    output = run(f"bench --file {tmp_path}/model.txt {where} --json {tmp_path}/out.json")
+    conv, dense = json.loads((tmp_path / "out.json").read_text())["frameworks"][0]["rows"]
+    assert (conv["calls"], dense["calls"]) == (2, 1)
+    native, tuned = (2 * conv[name] + dense[name] for name in ("framework_us", "tuned_us"))
+    assert re.search(rf"all calls .* {native / tuned:.2f}x", output)
