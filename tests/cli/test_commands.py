@@ -41,7 +41,7 @@ def test_compile_only_reports_registers_and_shared_memory(log_dir):
     output = run("tune --target cuda -arch=sm_120 --compile-only")
     assert "registers  shared bytes" in output
     rows = [line.split() for line in output.splitlines() if "cuda.mma_gemm" in line]
-    assert [row[1] for row in rows] == ["1024x1024", "4096x4096", "8192x8192"]
+    assert [row[0] for row in rows] == ["dot"] * 4 + ["conv2d"] * 3
     assert all(0 < int(row[-4]) <= 255 and row[-3] == "65,536" for row in rows)
     assert not log_dir.exists()
 
