@@ -106,6 +106,16 @@ def test_large_results(text):
     check(parse_workload(text), device.find("cuda", 0), others=4)
 
 
+@pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64"])
+@pytest.mark.parametrize("text", MATRICES[1::4])
+def test_cpu_kernels_for_narrower_vectors(text, arch):
+    if not device.cpu().arch > arch:
+        pytest.skip("this CPU's are no wider")
+    workload, cpu = parse_workload(text), dataclasses.replace(device.cpu(), arch=arch)
+    launch = Launch(schedules.defaults(workload, cpu)[0], workload, threads=2)
+    assert testbed.Testbed(workload, cpu).verify(launch) < 0.005
+
+
 @pytest.mark.parametrize("name", TENSOR_CORES)
 @pytest.mark.parametrize("text", MATRICES)
 def test_tensor_core_kernels_on_the_emulator(worker, text, name):
