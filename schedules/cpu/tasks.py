@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm.tirx.script import builder as T
 
-from tvmops.schedules.script import divide, variable
+from tvmops.schedules.script import divide, steps, variable
 
 _ELEMENTS_PER_TASK = 1 << 14  # below which waking a thread does not pay
 _LINE_BYTES = 64
@@ -23,7 +23,7 @@ def for_steps(count: Any, visit: Callable[[Any], None], pause: Callable[[], None
         with T.serial(count) as step:
             visit(step)
         return
-    with T.serial(divide(count + _RUN - 1, _RUN)) as run:
+    with T.serial(steps(count, _RUN)) as run:
         with T.serial(variable(T.min(count - run * _RUN, _RUN))) as step:
             visit(run * _RUN + step)
         pause()

@@ -15,7 +15,7 @@ from tvmops.schedules.cuda import hopper, ptx, tensor_maps
 from tvmops.schedules.cuda.epilogue import BAND, Epilogue, Slabs, StoredSlabs
 from tvmops.schedules.cuda.hopper_gemm import SLAB, STORE_SLABS, TILE_K, Config
 from tvmops.schedules.cuda.product_kernel import Grid, ProductKernel, Tile
-from tvmops.schedules.cuda.tensor_cores import LINE, VECTOR, Variant
+from tvmops.schedules.cuda.tensor_cores import LINE, VECTOR, Variant, joined_blocks
 from tvmops.schedules.script import assign, divide, remainder, variable, when
 
 _WARPGROUP, _WGMMA_ROWS, _WGMMA_K = 128, 64, 16
@@ -53,7 +53,7 @@ class _MainLoop:
     def emit(self) -> None:
         config, launcher, cluster = self._config, self._kernel.launcher, self._cluster
         producer = _WARPGROUP * config.consumers
-        shape = self._clusters * cluster, producer + 32, config.split if config.joined else cluster
+        shape = self._clusters * cluster, producer + 32, cluster * joined_blocks(config)
         with launcher.early_kernel(*shape, self._resident, config.shared_bytes) as (block, thread):
             size, dtype = config.shared_bytes // 2, self._kernel.variant.dtype
             shared = T.alloc_buffer((size,), dtype, scope="shared.dyn", align=1024)

@@ -70,7 +70,7 @@ class _Gpu:
             team = Team(thread, threads, mask=threads - 1)
 
             def sweep(visit: Callable[[Any, int, State], None]) -> None:
-                with T.serial(divide(count + threads - 1, threads)) as step:
+                with T.serial(script.steps(count, threads)) as step:
                     member = step * threads + thread
                     fields = state(item * count + T.min(member, count - 1))
                     visit(member < count, 1, tuple(Lanes([variable(each)]) for each in fields))
@@ -216,7 +216,7 @@ class _Rows(_Tile):
         self._line = variable(row - self._slab * geometry.width)
 
         start = variable(row * geometry.length)
-        first = variable(divide(start + size - 1, size))
+        first = variable(script.steps(start, size))
         head = variable(first * size - start) if tiling.access.is_ragged else 0
         # The body stops where gamma's last whole vector does.
         count = variable(divide(divide(geometry.length, size) * size - head, size))
@@ -241,7 +241,7 @@ class _Columns(_Tile):
         geometry, tiling, size = self._view.geometry, self._tiling, self._tiling.access.vector
         parts = variable(tiling.parts(geometry.length))
         vectors = variable(divide(geometry.width, size))
-        strips = variable(divide(vectors + tiling.across - 1, tiling.across))
+        strips = variable(script.steps(vectors, tiling.across))
         self._slab = variable(divide(block, parts * strips))
         within = variable(block - self._slab * (parts * strips))
         if tiling.is_split:  # neighbouring blocks read neighbouring memory

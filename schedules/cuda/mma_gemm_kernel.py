@@ -15,7 +15,7 @@ from tvmops.schedules.cuda.copied_tiles import CopiedTiles
 from tvmops.schedules.cuda.epilogue import BAND, Epilogue, StoredSlabs
 from tvmops.schedules.cuda.mma_gemm import Config
 from tvmops.schedules.cuda.product_kernel import Grid, ProductKernel, Tile
-from tvmops.schedules.cuda.tensor_cores import Variant
+from tvmops.schedules.cuda.tensor_cores import Variant, joined_blocks
 from tvmops.schedules.script import assign, divide, remainder, store, variable, when
 
 _GROUP = 8
@@ -29,7 +29,7 @@ def mma_gemm(config: Config, variant: Variant, device: Device) -> Any:
         grid = Grid(config.tile_m, config.tile_n, _GROUP)
 
         def main_loop() -> None:
-            cluster = config.split if config.joined else 1
+            cluster = joined_blocks(config)
             shape = kernel.count_tiles(grid), config.threads, cluster, None, config.shared_bytes
             with kernel.launcher.early_kernel(*shape) as (block, thread):
                 _Block(kernel, config, kernel.tile(grid, block), thread).run()

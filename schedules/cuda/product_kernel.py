@@ -16,7 +16,13 @@ from tvmops.schedules.cuda.cluster_sum import ClusterSum
 from tvmops.schedules.cuda.epilogue import Destination
 from tvmops.schedules.cuda.staging import Copy, Source, stage
 from tvmops.schedules.cuda.strided import Factor, Result, StridedProduct
-from tvmops.schedules.cuda.tensor_cores import Tiled, Variant, has_parts, joining_bytes
+from tvmops.schedules.cuda.tensor_cores import (
+    Tiled,
+    Variant,
+    has_parts,
+    joined_blocks,
+    joining_bytes,
+)
 from tvmops.schedules.cuda.vectors import Vectors
 from tvmops.schedules.script import assign, divide, narrow, steps, unravel, variable, when
 
@@ -134,8 +140,8 @@ class ProductKernel:
         """At the end of the block's shared memory."""
         config = self._config
         offset = int(shared.shape[0]) - joining_bytes(config) // 2
-        parts = config.split if config.joined else 1
-        return ClusterSum(shared, offset, parts, threads, config.tile_m * config.tile_n // threads)
+        size = config.tile_m * config.tile_n // threads
+        return ClusterSum(shared, offset, joined_blocks(config), threads, size)
 
     def stack_of(self, tile: Tile) -> Any:
         """The tile's matrix in the destination."""

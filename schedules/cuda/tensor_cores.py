@@ -122,6 +122,11 @@ def has_parts(config: Tiled) -> bool:
     return config.split > 1 and not config.joined
 
 
+def joined_blocks(config: Tiled) -> int:
+    """That add their parts within a cluster."""
+    return config.split if config.joined else 1
+
+
 def joining_bytes(config: Tiled) -> int:
     """Of shared memory, for `ClusterSum`."""
     return config.joined * (16 + 4 * (config.split - 1) * config.tile_m * config.tile_n)

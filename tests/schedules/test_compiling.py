@@ -1,6 +1,5 @@
 """Machine code for devices that need not be here."""
 
-import contextlib
 import dataclasses
 import re
 
@@ -9,7 +8,6 @@ import pytest
 from tvmops import device, folders, log, schedules
 from tvmops.parsing import parse_workload
 from tvmops.runtime import compiler, policy
-from tvmops.worker import Worker
 
 SHIPPED = sorted(folders.SHIPPED_LOGS.glob("*.jsonl"))
 FAMILIES_BY_CAPABILITY = {
@@ -17,12 +15,6 @@ FAMILIES_BY_CAPABILITY = {
     90: ["cuda.hopper_gemm", "cuda.mma_gemm"],
     120: ["cuda.mma_gemm"],
 }
-
-
-@pytest.fixture(scope="module")
-def worker():
-    with contextlib.closing(Worker()) as worker:
-        yield worker
 
 
 @pytest.mark.parametrize("capability", FAMILIES_BY_CAPABILITY)

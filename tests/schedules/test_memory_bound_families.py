@@ -3,20 +3,16 @@
 CUDA kernels run on a GPU if there is one, and always on an emulator.
 """
 
-import contextlib
 import dataclasses
 import random
 
 import pytest
 
-from tests.schedules import emulator
+from tests.schedules import checks, emulator
 from tvmops import device, schedules
 from tvmops.ops import OPERATORS
 from tvmops.parsing import parse_workload
 from tvmops.runtime import compiler
-from tvmops.runtime.launch import Launch
-from tvmops.tuning import testbed
-from tvmops.worker import Worker
 
 WORKLOADS = [
     "softmax 37x1000 float16",
@@ -57,12 +53,6 @@ WORKLOADS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def worker():
-    with contextlib.closing(Worker()) as worker:
-        yield worker
-
-
 def candidates(workload, where, others):
     """Each family's default, and some other configs."""
     space = schedules.space(workload, where)
@@ -74,23 +64,14 @@ def candidates(workload, where, others):
 @pytest.mark.parametrize("text", WORKLOADS)
 def test_results_are_right_and_the_same_every_time(text, kind):
     workload, where = parse_workload(text), device.find(kind, 0)
-    bed = testbed.Testbed(workload, where)
-    for candidate in candidates(workload, where, others=4 if kind == "cuda" else 1):
-        assert bed.verify(Launch(candidate, workload, threads=2)) < 0.005, candidate
-        first = [bytes(each) for each in bed.download_outputs()]
-        bed.verify(Launch(candidate, workload, threads=3))
-        assert [bytes(each) for each in bed.download_outputs()] == first, candidate
-    bed.memory.free_all()
+    chosen = candidates(workload, where, others=4 if kind == "cuda" else 1)
+    checks.assert_right_and_repeatable(workload, where, chosen)
 
 
-@pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64"])
+@pytest.mark.parametrize("arch", checks.NARROWER_ARCHS)
 @pytest.mark.parametrize("text", WORKLOADS[::3])
 def test_cpu_kernels_for_narrower_vectors(text, arch):
-    if not device.cpu().arch > arch:
-        pytest.skip("this CPU's are no wider")
-    workload, cpu = parse_workload(text), dataclasses.replace(device.cpu(), arch=arch)
-    launch = Launch(schedules.defaults(workload, cpu)[0], workload, threads=2)
-    assert testbed.Testbed(workload, cpu).verify(launch) < 0.005
+    checks.assert_right_with_narrower_vectors(parse_workload(text), arch)
 
 
 @pytest.mark.parametrize("text", WORKLOADS)

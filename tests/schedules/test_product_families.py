@@ -3,19 +3,17 @@
 Tensor-core kernels run on a GPU if there is one, and always on an emulator.
 """
 
-import contextlib
 import dataclasses
 import random
 
 import numpy as np
 import pytest
 
-from tests.schedules import emulator
+from tests.schedules import checks, emulator
 from tvmops import device, schedules
 from tvmops.parsing import parse_workload
 from tvmops.runtime.launch import Launch
 from tvmops.tuning import testbed
-from tvmops.worker import Worker
 
 MATRICES = [
     "dot 1x1 1x1 float16",
@@ -69,12 +67,6 @@ TENSOR_CORES = ["cuda.hopper_gemm", "cuda.mma_gemm"]
 SMALL_HOPPER = dataclasses.replace(device.nominal_gpu(90), multiprocessors=4)
 
 
-@pytest.fixture(scope="module")
-def worker():
-    with contextlib.closing(Worker()) as worker:
-        yield worker
-
-
 def candidates(workload, where, others):
     """Each family's default, and other configs of those that are not generic."""
     space, chosen = schedules.space(workload, where), schedules.defaults(workload, where)
@@ -85,13 +77,7 @@ def candidates(workload, where, others):
 
 
 def check(workload, where, others):
-    bed = testbed.Testbed(workload, where)
-    for candidate in candidates(workload, where, others):
-        assert bed.verify(Launch(candidate, workload, threads=2)) < 0.005, candidate
-        first = [bytes(each) for each in bed.download_outputs()]
-        bed.verify(Launch(candidate, workload, threads=3))
-        assert [bytes(each) for each in bed.download_outputs()] == first, candidate
-    bed.memory.free_all()
+    checks.assert_right_and_repeatable(workload, where, candidates(workload, where, others))
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -106,14 +92,10 @@ def test_large_results(text):
     check(parse_workload(text), device.find("cuda", 0), others=4)
 
 
-@pytest.mark.parametrize("arch", ["x86-64-v3", "x86-64"])
+@pytest.mark.parametrize("arch", checks.NARROWER_ARCHS)
 @pytest.mark.parametrize("text", MATRICES[1::4])
 def test_cpu_kernels_for_narrower_vectors(text, arch):
-    if not device.cpu().arch > arch:
-        pytest.skip("this CPU's are no wider")
-    workload, cpu = parse_workload(text), dataclasses.replace(device.cpu(), arch=arch)
-    launch = Launch(schedules.defaults(workload, cpu)[0], workload, threads=2)
-    assert testbed.Testbed(workload, cpu).verify(launch) < 0.005
+    checks.assert_right_with_narrower_vectors(parse_workload(text), arch)
 
 
 @pytest.mark.parametrize("name", TENSOR_CORES)

@@ -3,15 +3,12 @@
 import math
 
 from tvmops.ops.matrices import TRANSPOSES, MatrixOperator
-from tvmops.ops.options import read_switch, switches
+from tvmops.ops.options import switches
 from tvmops.workload import Options, Shape, Workload
 
 
 class Dot(MatrixOperator):
     name = "dot"
-    required = ("a", "b")
-    options = TRANSPOSES
-    readers = dict.fromkeys(options, read_switch)
 
     def workload(self, shapes: tuple[Shape, ...], dtype: str, options: Options) -> Workload:
         if not all(shapes):

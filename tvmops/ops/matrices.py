@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tvmops.errors import InputError
 from tvmops.ops.operator import Example, Expected, Operand
-from tvmops.ops.options import switches
+from tvmops.ops.options import read_switch, switches
 from tvmops.ops.products import Gemm, Product, ProductOperator
 from tvmops.workload import Options, Shape, Workload, spell_shape
 
@@ -68,6 +68,10 @@ class GemmLayout(Product[Gemm]):
 
 class MatrixOperator(ProductOperator):
     """Its workloads hold two matrices, or two stacks of them."""
+
+    required = ("a", "b")
+    options: tuple[str, ...] = TRANSPOSES
+    readers: Mapping[str, Callable[[str], Any]] = dict.fromkeys(TRANSPOSES, read_switch)
 
     def definition(self, workload: Workload) -> GemmLayout:
         transposes = (workload.get(flag, False) for flag in TRANSPOSES)
