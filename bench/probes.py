@@ -19,7 +19,7 @@ from tvmops.tuning import arena, timing
 from tvmops.tuning.invocation import Invocation
 from tvmops.workload import Workload
 
-_TINY = Workload("dot", ((8, 7), (7, 8)), "float32")
+TINY = Workload("dot", ((8, 7), (7, 8)), "float32")
 _OUR_COPY = "our copy"
 _BURST = 200  # calls in one sample of an overhead
 
@@ -109,7 +109,7 @@ def fallback_overhead_us(framework_name: str, device: Device) -> float:
     """What going through tvmops adds to a call, seen on arrays small enough to show it."""
     framework = frameworks.load(framework_name)
     wait = framework.waiter(device) or (lambda: None)
-    a, b = (framework.from_numpy(np.ones(shape, "float32"), device) for shape in _TINY.shapes)
+    a, b = (framework.from_numpy(np.ones(shape, "float32"), device) for shape in TINY.shapes)
     native = framework.native(frameworks.describe_call(DOT, (a, b), (False, False), None)[1])
 
     def sampler(call: timing.Sampler) -> timing.Sampler:

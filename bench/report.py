@@ -1,22 +1,18 @@
 """Benchmark results as tables and files."""
 
 import csv
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
-from rich import box
 from rich.console import RenderableType
-from rich.table import Column, Table
+from rich.table import Table
 
-from tvmops.bench.results import COPY_PEER, FrameworkResults, Results, Row
-
-CLOCKS = {
-    "kernel": "kernel time",
-    "queued": "call time, queued",
-    "waited": "call time, waiting for each",
-}
+from tvmops.bench.models import report as model_report
+from tvmops.bench.results import CLOCKS, COPY_PEER, FrameworkResults, Results, Row
+from tvmops.display import new_table, spell_speedup, spell_us
 
 
 def tables(results: Results) -> Iterator[RenderableType]:
@@ -26,6 +22,7 @@ def tables(results: Results) -> Iterator[RenderableType]:
             if rows := [row for row in framework.rows if row.clock == clock]:
                 yield f"\n{framework.name} {framework.version}, {framework.settings}: {title}, µs"
                 yield _table(framework.name, rows)
+        yield from model_report.tables(framework)
         yield _overheads(framework)
 
 
@@ -34,38 +31,26 @@ def save_json(results: Results, path: Path) -> None:
 
 
 def save_csv(results: Results, path: Path) -> None:
-    peers = _peers_in([row for framework in results.frameworks for row in framework.rows])
+    lines = [
+        {"device": results.device, "framework": each.name, "version": each.version}
+        | {"settings": each.settings, **cells}
+        for each in results.frameworks
+        for cells in [*map(_cells, each.rows), *model_report.csv_rows(each)]
+    ]
     fields = [name for name in Row.__struct_fields__ if name != "peers"]
-    peer_fields = [f"{peer}_{figure}" for peer in peers for figure in ("us", "speedup")]
+    columns = ["device", "framework", "version", "settings", *fields, *itertools.chain(*lines)]
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["device", "framework", "version", "settings", *fields, *peer_fields])
-        for framework in results.frameworks:
-            for row in framework.rows:
-                cells = [results.device, framework.name, framework.version, framework.settings]
-                cells += [getattr(row, name) for name in fields]
-                for race in map(row.peers.get, peers):
-                    cells += [race.native_us, race.speedup] if race else ["", ""]
-                writer.writerow(cells)
+        writer = csv.DictWriter(file, list(dict.fromkeys(columns)))
+        writer.writeheader()
+        writer.writerows(lines)
 
 
-def spell_us(microseconds: float | None) -> str:
-    if microseconds is None:
-        return "-"
-    return f"{microseconds:,.0f}" if microseconds >= 1000 else f"{microseconds:.1f}"
-
-
-def spell_speedup(speedup: float | None) -> str:
-    return "-" if speedup is None else f"{speedup:.2f}x"
-
-
-def new_table(text: list[str], numbers: list[str]) -> Table:
-    """Columns of text, then columns of numbers."""
-    columns = [Column(name, overflow="fold") for name in text]
-    columns += [Column(name, justify="right", no_wrap=True) for name in numbers]
-    return Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
-    )
+def _cells(row: Row) -> dict[str, object]:
+    cells: dict[str, object] = msgspec.structs.asdict(row)
+    del cells["peers"]
+    for peer, race in row.peers.items():
+        cells |= {f"{peer}_us": race.native_us, f"{peer}_speedup": race.speedup}
+    return cells
 
 
 def _table(framework: str, rows: list[Row]) -> Table:

@@ -7,6 +7,11 @@ from msgspec import Struct
 from tvmops.records import Clock, Race, Settings
 
 COPY_PEER = "copy"
+CLOCKS = {
+    "kernel": "kernel time",
+    "queued": "call time, queued",
+    "waited": "call time, waiting for each",
+}
 
 
 class Row(Struct):
@@ -27,6 +32,24 @@ class Row(Struct):
     calls: int = 1  # how often a suite or file names the workload
 
 
+class ModelRow(Struct):
+    name: str
+    tuned_calls: int  # in one run
+    fallback_calls: int
+    error: float  # of the result, relative to that in float32, by their norms
+    native_error: float
+    races: dict[str, Race]  # auto, empty_log and perhaps compiled, each against the plain model
+
+
+class ShapeRow(Struct):
+    """A shape that is in no log."""
+
+    workload: str
+    clock: Clock
+    path: str
+    race: Race  # of mode auto
+
+
 class FrameworkResults(Struct):
     name: str
     version: str
@@ -34,6 +57,9 @@ class FrameworkResults(Struct):
     fallback_overhead_us: float
     first_call_s: float | None
     rows: list[Row]
+    models: list[ModelRow] = []
+    shapes: list[ShapeRow] = []
+    skipped: list[str] = []
 
 
 class Results(Struct):

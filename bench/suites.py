@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
+from tvmops.bench import coverage
 from tvmops.device import Kind
 from tvmops.parsing import parse_workload
 from tvmops.workload import Workload
@@ -113,4 +114,6 @@ SUITES: dict[str, dict[Kind, list[Workload]]] = {
         "cpu": _wide_rows("float32", 4 * _MI) + _streams("float32", [_MI, 4 * _MI]),
     },
     "groupnorm": {"cuda": _groupnorms("bfloat16", [64, 512]), "cpu": _groupnorms("float32", [64])},
+    "coverage": {"cuda": coverage.grid("cuda"), "cpu": coverage.grid("cpu")},
+    "models": {"cuda": [], "cpu": []},  # see models/
 }

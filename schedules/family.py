@@ -48,6 +48,10 @@ class Family(ABC, Generic[Variant, Config]):
         """Whether a config that fits the variant may also serve these sizes."""
         return True
 
+    def covers(self, built: Variant, wanted: Variant) -> bool:
+        """Whether a binary that was built for one variant is right for the other's workloads."""
+        return built == wanted
+
     def alignment(self, workload: Workload, variant: Variant) -> int:
         """The operands' addresses must be multiples of this many bytes."""
         return ITEM_BYTES[workload.dtype]
@@ -58,8 +62,13 @@ class Family(ABC, Generic[Variant, Config]):
         """The scratch arrays that the kernel needs, in any state."""
         return ()
 
-    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
-        """What the cost model should know besides the config and the shapes."""
+    def features(
+        self, config: Config, variant: Variant, workload: Workload, device: Device
+    ) -> dict[str, float]:
+        """What the cost model should know besides the config and the shapes.
+
+        `useful_share` is the part of the kernel's work that is not padding or idling.
+        """
         return {}
 
     @functools.cached_property
@@ -113,6 +122,16 @@ class Candidate:
 
     def prim_func(self) -> Any:
         return self.family.prim_func(self.config, self.variant, self.device)
+
+    def serves(self, workload: Workload) -> bool:
+        """Whether this very binary can run another workload of its operator."""
+        family, wanted = self.family, self.family.variant(workload, self.device)
+        if wanted is None or not family.covers(self.variant, wanted):
+            return False
+        return family.suits(self.config, self.variant, workload)
+
+    def features(self, workload: Workload) -> dict[str, float]:
+        return self.family.features(self.config, self.variant, workload, self.device)
 
     def __str__(self) -> str:
         return spell_config(self.family.name, self.fields)

@@ -6,7 +6,7 @@ from tvmops.ops import OPERATORS
 from tvmops.ops.products import Gemm, Product, ProductOperator
 from tvmops.workload import Workload
 
-MATRIX_PRODUCTS = ("dot", "batch_dot", "dense")
+MATRIX_PRODUCTS = ("dot", "batch_dot", "dense", "addmm")
 PRODUCTS = (*MATRIX_PRODUCTS, "conv2d")
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tvmops import device, folders, frameworks
-from tvmops.runtime import dispatch
+from tvmops.runtime import dispatch, tallies
 
 settings.register_profile(
     "seeded",
@@ -28,7 +28,7 @@ def log_dir(request, tmp_path, monkeypatch):
     monkeypatch.delenv("TVMOPS_MODE", raising=False)
     monkeypatch.setattr(folders, "SHIPPED_LOGS", tmp_path / "shipped")
     dispatch.forget()
-    dispatch.counters.clear()
+    tallies.by_outcome.clear()
     return tmp_path / "logs"
 
 

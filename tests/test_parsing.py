@@ -46,6 +46,9 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         (b"softmax 2x2 float32 temperature=hot", "temperature must be a number"),
         (b"groupnorm 2x4x3 float32", "groupnorm needs num_groups"),
         (b"sum 2x2 float32 backward", "sum has no option 'backward'"),
+        (b"softmax 2x2 float32 calls=0", "calls must be a whole number above 0, not '0'"),
+        (b"softmax 2x2 float32 calls", "calls must be a whole number above 0, not ''"),
+        (b"softmax 2x2 float32 calls=1 calls=2", "softmax has no option 'calls'"),
         (b"dot 2\xd72 2x2 float32", "not UTF-8"),
     ],
 )
@@ -144,3 +147,16 @@ def test_any_text_is_a_workload_with_one_spelling_or_a_clear_error(words):
     except InputError:
         return
     assert parsing.parse_workload(str(workload)) == workload
+
+
+def test_calls_and_repeats_add_up(tmp_path):
+    lines = ["softmax 4x2x8 fp16 Calls = 40 backward", "softmax 8x8 half backward", "copy 3 fp32"]
+    (tmp_path / "shapes.txt").write_text("\n".join(lines))
+    for counted in (
+        parsing.read_workloads(tmp_path / "shapes.txt"),
+        parsing.parse_arguments(lines),
+    ):
+        assert {str(each): calls for each, calls in counted.items()} == {
+            "softmax 8x8 float16 backward": 41,
+            "copy 3 float32": 1,
+        }

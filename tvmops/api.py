@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from tvmops import device, frameworks
+from tvmops import device, frameworks, patching
 from tvmops.errors import InputError, TvmopsError
 from tvmops.ops import OPERATORS
+from tvmops.ops.addmm import ADDMM
 from tvmops.ops.batch_dot import BATCH_DOT
 from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.dense import DENSE
@@ -19,7 +20,7 @@ from tvmops.ops.operator import Operator
 from tvmops.ops.softmax import SOFTMAX
 from tvmops.ops.sum import SUM
 from tvmops.records import Settings
-from tvmops.runtime import dispatch, modes
+from tvmops.runtime import dispatch, modes, tallies
 from tvmops.runtime.policy import Explanation
 
 A = TypeVar("A")
@@ -49,6 +50,12 @@ def dense(x: A, weight: A, bias: A | None = None, *, activation: str | None = No
     """`activation(x @ weight.T + bias)`, where `weight` has a row for each output."""
     arrays = (x, weight) if bias is None else (x, weight, bias)
     result: A = dispatch.runner(DENSE, arrays, (bias is not None, activation), None)(*arrays)
+    return result
+
+
+def addmm(a: A, b: A, bias: A) -> A:
+    """Private: what the tuner and the benchmarks call in place of PyTorch's patched `addmm`."""
+    result: A = dispatch.runner(ADDMM, (a, b, bias), (True,), None)(a, b, bias)
     return result
 
 
@@ -179,13 +186,24 @@ def tune(
 
 def stats() -> dict[str, dict[str, int]]:
     """This process's calls so far, as `{workload: {"tuned": count, "fallback": count}}`."""
-    counted = list(dispatch.counters.items())
-    return {workload: dict(paths) for workload, paths in counted if any(paths.values())}
+    counts: dict[str, dict[str, int]] = {}
+    for outcome, calls in tallies.counted():
+        counts.setdefault(outcome.subject, {"tuned": 0, "fallback": 0})[outcome.path] += calls
+    return counts
 
 
 def mode(name: str) -> AbstractContextManager[None]:
     """Within the `with` block, dispatch this thread's calls in mode auto, fallback or tuned."""
     return modes.using(modes.named(name))
+
+
+def patch() -> patching.Patch:
+    """Route MXNet's and PyTorch's own operators through the dispatcher, in every thread.
+
+    It lasts until the end of its `with` block, or until its `undo()`. A framework that is imported
+    meanwhile is patched then.
+    """
+    return patching.Patch()
 
 
 def function_of(operator: Operator) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """What users type: workloads, workload files and durations."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _DTYPE_ALIASES = {
     "bf16": "bfloat16",
 }
 _SHAPE = re.compile(r"[0-9]{1,18}(x[0-9]{1,18})*")
+_CALLS = re.compile(r"\scalls\b\s*=?\s*(\S*)", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(s|sec|m|min|h)?")
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
@@ -51,17 +53,18 @@ def parse_workload(text: str) -> Workload:
     return operator.workload(shapes, dtype, options)
 
 
-def parse_arguments(arguments: Sequence[str]) -> list[Workload]:
+def parse_arguments(arguments: Sequence[str]) -> Counter[Workload]:
     """Workloads on a command line, quoted or not: each begins at an operator's name."""
     groups: list[list[str]] = []
     for argument in arguments:
         if not groups or " " in argument or argument.lower() in OPERATORS:
             groups.append([])
         groups[-1].append(argument)
-    return [parse_workload(" ".join(group)) for group in groups]
+    return sum((_parse_counted(" ".join(group)) for group in groups), Counter())
 
 
-def read_workloads(path: Path) -> list[Workload]:
+def read_workloads(path: Path) -> Counter[Workload]:
+    """Each with its number of calls."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
@@ -69,16 +72,23 @@ def read_workloads(path: Path) -> list[Workload]:
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    workloads = []
+    workloads: Counter[Workload] = Counter()
     for number, line_text in enumerate(lines, start=1):
         if text := line_text.partition("#")[0].strip():
             try:
-                workloads.append(parse_workload(text))
+                workloads.update(_parse_counted(text))
             except InputError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
     if not workloads:
         raise InputError(f"{path} holds no workload")
     return workloads
+
+
+def _parse_counted(text: str) -> Counter[Workload]:
+    calls = found[1] if (found := _CALLS.search(text)) else "1"
+    if not re.fullmatch("[0-9]{1,18}", calls) or not int(calls):
+        raise InputError(f"calls must be a whole number above 0, not {calls!r}")
+    return Counter({parse_workload(_CALLS.sub("", text, count=1)): int(calls)})
 
 
 def parse_duration(text: str) -> float:

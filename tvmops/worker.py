@@ -96,9 +96,9 @@ class Worker:
 
 
 def child_environment() -> dict[str, str]:
-    """In which another Python finds the same packages as this one."""
+    """In which another Python finds the same packages as this one, and is not patched."""
     search_path = os.pathsep.join([*filter(None, sys.path), str(PACKAGE.parent)])
-    return os.environ | {"PYTHONPATH": search_path}
+    return os.environ | {"PYTHONPATH": search_path, "TVMOPS_RUN": ""}
 
 
 def serve(descriptor: int) -> None:

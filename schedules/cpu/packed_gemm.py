@@ -63,8 +63,10 @@ class PackedGemm(Family[Product[Any], Config]):
     ) -> tuple[Operand, ...]:
         return partial_sums(variant, sizes_of(workload))
 
-    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
-        gemm = matrices(product_of(workload), sizes_of(workload))
+    def features(
+        self, config: Config, variant: Product[Any], workload: Workload, device: Device
+    ) -> dict[str, float]:
+        gemm = matrices(variant, sizes_of(workload))
         columns = config.vectors * VECTOR_UNITS[device.arch].lanes
         tiles = math.ceil(gemm.m / config.rows) * math.ceil(gemm.n / columns)
         return {

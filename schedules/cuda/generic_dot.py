@@ -40,7 +40,9 @@ class GenericCudaDot(Family[Variant, Config]):
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(tile_m=64, tile_n=64, tile_k=16)
 
-    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
+    def features(
+        self, config: Config, variant: Any, workload: Workload, device: Device
+    ) -> dict[str, float]:
         return tile_features(config.tile_m, config.tile_n, 1, workload, device)
 
     def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:

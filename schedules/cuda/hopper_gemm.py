@@ -114,10 +114,10 @@ class HopperGemm(TensorCoreFamily[Config]):
         split = filling_split(64, 64, workload, device)
         return Config(64, 64, 1, 6, 1, 1, group=8, split=split, joined=int(split == 2))
 
-    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
-        variant = self.variant(workload, device)
-        assert variant
-        return super().features(config, workload, device) | {
+    def features(
+        self, config: Config, variant: Variant, workload: Workload, device: Device
+    ) -> dict[str, float]:
+        return super().features(config, variant, workload, device) | {
             "cluster": config.cluster_m * config.cluster_n,
             "resident": config.resident(variant, device),
         }

@@ -67,6 +67,11 @@ class _CudaLines(LineFamily[Variant, Any]):
         index = "int32" if 2 * math.prod(geometry.shape) + _OVERHANG < 2**31 else "int64"
         return Variant(formula, dtype, index, geometry.pool, Access.of(geometry, dtype), crossed)
 
+    def covers(self, built: Variant, wanted: Variant) -> bool:
+        """Every step is masked, so a binary takes shorter lines too."""
+        is_alike = replace(wanted, capacity=built.capacity) == built
+        return is_alike and wanted.capacity <= built.capacity
+
     def default(self, workload: Workload, device: Device) -> Any:
         variant, geometry = self.variant(workload, device), lines_of(workload).geometry
         assert variant
@@ -77,9 +82,9 @@ class _CudaLines(LineFamily[Variant, Any]):
         ranked = sorted(_fitting(self, variant, device), key=awkwardness)
         return next((each for each in ranked if self.suits(each, variant, workload)), ranked[0])
 
-    def features(self, config: Any, workload: Workload, device: Device) -> dict[str, float]:
-        variant = self.variant(workload, device)
-        assert variant
+    def features(
+        self, config: Any, variant: Variant, workload: Workload, device: Device
+    ) -> dict[str, float]:
         return _describe(self.tiling(config, variant), variant, lines_of(workload).geometry, device)
 
     def alignment(self, workload: Workload, variant: Variant) -> int:

@@ -81,9 +81,11 @@ class MmaGemm(TensorCoreFamily[Config]):
         split = filling_split(tile_m, 64, workload, device)
         return Config(tile_m, 64, tile_k=64, warps_m=warps_m, warps_n=2, stages=4, split=split)
 
-    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
+    def features(
+        self, config: Config, variant: Variant, workload: Workload, device: Device
+    ) -> dict[str, float]:
         sums = config.tile_m * config.tile_n / config.threads
-        return super().features(config, workload, device) | {"sums_per_thread": sums}
+        return super().features(config, variant, workload, device) | {"sums_per_thread": sums}
 
     def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
         from tvmops.schedules.cuda.mma_gemm_kernel import mma_gemm

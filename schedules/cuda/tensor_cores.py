@@ -5,7 +5,7 @@ is first staged: copied into a workspace in that form.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from tvmops.device import Device
@@ -106,6 +106,14 @@ class TensorCoreFamily(Family[Variant, Config]):
         )
         return is_filled and config.split <= most_parts(config.tile_m, config.tile_n, workload)
 
+    def covers(self, built: Variant, wanted: Variant) -> bool:
+        """Narrow vectors can move what wider ones could."""
+        widths = zip(
+            (*built.vectors, built.y_vector), (*wanted.vectors, wanted.y_vector), strict=True
+        )
+        is_alike = replace(wanted, vectors=built.vectors, y_vector=built.y_vector) == built
+        return is_alike and all(own <= widest for own, widest in widths)
+
     def alignment(self, workload: Workload, variant: Variant) -> int:
         return 16
 
@@ -114,7 +122,9 @@ class TensorCoreFamily(Family[Variant, Config]):
     ) -> tuple[Operand, ...]:
         return variant.workspaces(problem_of(workload), config, _pitch)
 
-    def features(self, config: Config, workload: Workload, device: Device) -> dict[str, float]:
+    def features(
+        self, config: Config, variant: Variant, workload: Workload, device: Device
+    ) -> dict[str, float]:
         return tile_features(config.tile_m, config.tile_n, config.split, workload, device)
 
 

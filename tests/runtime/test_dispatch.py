@@ -10,7 +10,7 @@ from tests.support import calls, log_a_race, make_comparison, make_record
 from tvmops import device, folders, log
 from tvmops.parsing import parse_workload
 from tvmops.records import Settings
-from tvmops.runtime import dispatch, modes, policy
+from tvmops.runtime import dispatch, modes, policy, tallies
 
 A = np.ones((16, 16), np.float32)
 WORKLOAD = parse_workload("dot 16x16 16x16 float32")
@@ -144,10 +144,11 @@ def test_wrong_arguments_are_named():
 
 def test_endless_shapes_take_bounded_memory_and_one_binary(monkeypatch, caplog):
     monkeypatch.setattr(dispatch, "MAX_PLANS", 50)
+    monkeypatch.setattr(tallies, "MOST", 50)
     with tvmops.mode("tuned"):
         for rows in range(1, 500):
             assert (tvmops.dot(np.ones((rows, 16), np.float32), A) == 16).all()
-    assert len(dispatch._plans) <= 50
+    assert len(dispatch.plans) <= 50
     assert len(tvmops.stats()) <= 51
     assert calls("tuned") == 499
     assert caplog.text.count("compiling") <= 1

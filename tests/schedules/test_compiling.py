@@ -1,6 +1,7 @@
 """Machine code for devices that need not be here."""
 
 import dataclasses
+import functools
 import re
 
 import pytest
@@ -73,6 +74,7 @@ def test_the_cpu_kernel_keeps_its_sums_in_the_targets_vector_registers(worker, a
 def test_shipped_records_were_measured_on_todays_kernels(worker, path):
     shipped = log.read(path)
     assert shipped.problems == []
+    source_hash = functools.cache(lambda kernel: worker.call(compiler.source_hash, kernel))
     for record in shipped.records:
         capability = device.Device("cuda", "", record.arch).capability
         # Persistent grids are sized for the GPU, and every shipped one has 132 multiprocessors.
@@ -81,4 +83,4 @@ def test_shipped_records_were_measured_on_todays_kernels(worker, path):
         )
         assert record.staleness(gpu) == ""
         candidate = policy.candidate_of(record, parse_workload(record.workload), gpu)
-        assert worker.call(compiler.source_hash, candidate) == record.source_hash, record.workload
+        assert source_hash(candidate) == record.source_hash, record.workload

@@ -82,6 +82,24 @@ def test_cuda_kernels_on_the_emulator(worker, text):
             assert worker.call(emulator.verify, candidate, workload) < 0.005, candidate
 
 
+@pytest.mark.parametrize(
+    ("built_for", "text"),
+    [
+        ("softmax 64x2048 float16", "softmax 7x8 float16"),
+        ("layernorm 4x32767 bfloat16", "layernorm 5x1001 bfloat16"),
+        ("layernorm 64x1024 float32 backward", "layernorm 9x136 float32 backward"),
+        (
+            "groupnorm 1x64x32x32 float16 num_groups=16 channels_last",
+            "groupnorm 3x32x3x5 float16 num_groups=8 channels_last",
+        ),
+    ],
+)
+def test_a_cuda_binary_serves_shorter_lines_on_the_emulator(worker, built_for, text):
+    candidate = schedules.defaults(parse_workload(built_for), device.nominal_gpu(90))[0]
+    assert candidate.serves(workload := parse_workload(text))
+    assert worker.call(emulator.verify, candidate, workload) < 0.005
+
+
 @pytest.mark.parametrize("capability", [80, 90, 120])
 @pytest.mark.parametrize(
     "text",

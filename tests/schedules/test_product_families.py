@@ -32,6 +32,7 @@ MATRICES = [
     "dense 70x48 257x48 bfloat16 bias activation=silu",
     "dense 9x600 70x600 float16 bias activation=gelu_tanh",
     "dense 33x520 67x520 float32 bias activation=relu",
+    "addmm 70x48 48x136 float16",
     "conv2d 3x72x9x11 136x72x3x3 float16 padding=1 channels_last bias activation=relu",
     "conv2d 3x24x8x16 72x24x3x3 bfloat16 padding=1 bias",
     "conv2d 3x16x12x20 24x16x1x1 float16 stride=2,1 bias activation=gelu",
@@ -106,6 +107,14 @@ def test_tensor_core_kernels_on_the_emulator(worker, text, name):
     most_split = max(each.config.split for each in own)
     split = [each for each in own if each.config.split == most_split]
     assert worker.call(emulator.verify, random.Random(text).choice(split), workload) < 0.005
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_binary_for_odd_rows_serves_even_ones_but_not_the_reverse(worker, dtype):
+    odd, even = (parse_workload(f"dot 70x{k} {k}x{k + 16} {dtype}") for k in (51, 52))
+    for_odd, for_even = (schedules.defaults(each, SMALL_HOPPER)[0] for each in (odd, even))
+    assert (for_odd.serves(even), for_even.serves(odd)) == (True, False)
+    assert worker.call(emulator.verify, for_odd, even) < 0.005
 
 
 @pytest.mark.parametrize("text", DEPTHWISE)

@@ -85,6 +85,20 @@ def test_defaults_come_first_and_the_unreached_are_named():
     assert not any(outcome.failure for outcome in outcomes)
 
 
+def test_the_budget_goes_where_the_programs_time_does(monkeypatch):
+    rare, frequent = (parse_workload(f"dot {n}x96 96x96 float32") for n in (192, 96))
+    given = {}
+
+    def explore(search, seeds, deadline, report):
+        given[search.workload] = deadline - time.monotonic()
+        time.sleep(given[search.workload])
+
+    monkeypatch.setattr(search.Search, "explore", explore)
+    outcomes = tune(rare, frequent, budget=8, calls={rare: 1, frequent: 1000})
+    assert [outcome.winner.workload for outcome in outcomes] == [str(frequent), str(rare)]
+    assert given[frequent] > 2 * given.get(rare, 0)
+
+
 def test_a_workload_that_is_too_large_is_refused_and_the_others_run():
     huge = parse_workload("dot 1000000x1000000 1000000x1000000 float16")
     refused, empty, tuned = tune(huge, parse_workload("dot 0x4 4x4 fp32"), WORKLOAD, budget=1)

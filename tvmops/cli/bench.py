@@ -1,17 +1,15 @@
 """`tvmops bench`."""
 
-import os
 from pathlib import Path
 
 import click
 
 from tvmops.bench import report
-from tvmops.bench.runner import run_bench
+from tvmops.bench.runner import Request, run_bench
 from tvmops.cli import common
-from tvmops.errors import InputError, TvmopsError
+from tvmops.display import show
+from tvmops.errors import TvmopsError
 from tvmops.targets import Target
-
-_OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 @click.command()
@@ -19,8 +17,8 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 @common.target_options
 @common.framework_option
 @click.option("--peers", is_flag=True, help="Time torch.compile too.")
-@click.option("--json", "json_path", type=_OUTPUT, help="Save the results as JSON.")
-@click.option("--csv", "csv_path", type=_OUTPUT, help="Save the rows as CSV.")
+@click.option("--json", "json_path", type=common.OUTPUT, help="Save the results as JSON.")
+@click.option("--csv", "csv_path", type=common.OUTPUT, help="Save the rows as CSV.")
 def bench(
     selection: common.Selection,
     target: Target,
@@ -32,12 +30,13 @@ def bench(
     """Time dispatch, the tuned kernel, the untuned schedule and the framework's operator."""
     outputs = [(json_path, report.save_json), (csv_path, report.save_csv)]
     for path, _ in outputs:
-        if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise InputError(f"cannot write {path}: {path.parent} is not a writable folder")
+        if path:
+            common.require_folder_of(path)
     device = target.find()
     with common.progress_bar() as progress:
-        results = run_bench(selection.counted(device.kind), device, framework, peers, progress)
-    common.show(*report.tables(results))
+        request = Request(selection.counted(device.kind), selection.has_models, device, peers)
+        results = run_bench(request, framework, progress)
+    show(*report.tables(results))
     failures = list(results.failures)
     for path, save in outputs:
         try:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,16 +12,17 @@ from typing import Any
 
 import click
 from rich import progress
-from rich.console import Console, RenderableType
+from rich.console import Console
 
 from tvmops import frameworks, parsing
 from tvmops.bench.suites import SUITES
 from tvmops.device import Kind
+from tvmops.errors import InputError
 from tvmops.targets import parse_target
 from tvmops.workload import Workload
 
 Command = Callable[..., None]
-_PIPED_WIDTH = 240  # so that a saved table has one line for each row
+OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 framework_option = click.option(
     "--framework",
@@ -48,14 +50,16 @@ def target_options(command: Command) -> Command:
 
 @dataclass(frozen=True)
 class Selection:
-    workloads: list[Workload]
+    workloads: Counter[Workload]
     suites: tuple[str, ...]
 
     def __bool__(self) -> bool:
         return bool(self.workloads or self.suites)
 
-    def on(self, kind: Kind) -> list[Workload]:
-        return list(self.counted(kind))
+    @property
+    def has_models(self) -> bool:
+        """That suite's workloads are known only by running its models."""
+        return "models" in self.suites
 
     def counted(self, kind: Kind) -> Counter[Workload]:
         """A list may repeat a workload, as a model repeats a layer."""
@@ -75,18 +79,17 @@ def workload_options(command: Command) -> Command:
         words: tuple[str, ...], suites: tuple[str, ...], files: tuple[Path, ...], **rest: Any
     ) -> None:
         workloads = parsing.parse_arguments(words)
-        workloads += [workload for file in files for workload in parsing.read_workloads(file)]
+        for file in files:
+            workloads += parsing.read_workloads(file)
         command(selection=Selection(workloads, suites), **rest)
 
     return with_selection
 
 
-def show(*parts: RenderableType) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _PIPED_WIDTH
-    for part in parts:
-        console.print(part, soft_wrap=isinstance(part, str))
+def require_folder_of(path: Path) -> None:
+    """Before the work whose result would be lost."""
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"cannot write {path}: {path.parent} is not a writable folder")
 
 
 @contextlib.contextmanager

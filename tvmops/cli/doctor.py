@@ -13,8 +13,8 @@ import click
 from tvmops import device as devices
 from tvmops import folders, frameworks, selftest
 from tvmops.bench import probes
-from tvmops.cli import common
 from tvmops.device import Device
+from tvmops.display import show
 from tvmops.errors import TvmopsError
 from tvmops.runtime import glue
 from tvmops.tuning.pools import FrameworkWorker
@@ -26,8 +26,8 @@ _SELF_TEST_SECONDS = 300
 def doctor() -> None:
     """Check the installation, and run kernels through every installed framework and device."""
     here = [devices.cpu(), *devices.gpus()]
-    common.show(f"Python {platform.python_version()}, TVM {glue.tvm_version()}")
-    common.show(f"Devices: {', '.join(map(str, here))}")
+    show(f"Python {platform.python_version()}, TVM {glue.tvm_version()}")
+    show(f"Devices: {', '.join(map(str, here))}")
     checks: dict[str, Callable[[], str]] = {
         "log folder": partial(_check_folder, folders.log_dir()),
         "cache folder": partial(_check_folder, folders.cache_dir()),
@@ -40,9 +40,9 @@ def doctor() -> None:
     failed = 0
     for subject, check in checks.items():
         try:
-            common.show(f"ok      {subject}: {check()}")
+            show(f"ok      {subject}: {check()}")
         except (TvmopsError, OSError) as error:
-            common.show(f"FAILED  {subject}: {error}")
+            show(f"FAILED  {subject}: {error}")
             failed += 1
     if failed:
         raise TvmopsError(f"{failed} check(s) failed")

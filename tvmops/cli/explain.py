@@ -6,6 +6,7 @@ import click
 
 from tvmops import parsing
 from tvmops.cli import common
+from tvmops.display import show
 from tvmops.errors import TvmopsError
 from tvmops.runtime import modes, policy
 from tvmops.targets import Target
@@ -24,7 +25,7 @@ def explain(words: tuple[str, ...], target: Target, framework: str | None) -> No
         if not workers:
             raise TvmopsError(f"no installed framework can use {device}")
         for workload in workloads:
-            common.show(f"{workload} on {device}")
+            show(f"{workload} on {device}")
             for worker in workers:
                 if not worker.run(arena.can_call, workload):
                     continue
@@ -33,6 +34,7 @@ def explain(words: tuple[str, ...], target: Target, framework: str | None) -> No
                     callers["torch, in a CUDA graph"] = replace(callers["torch"], capturing=True)
                 for name, caller in callers.items():
                     choice = policy.choose(workload, device, caller, mode)
-                    common.show(f"  {name}: {choice.explanation().path}, because {choice.reason}")
+                    said = choice.explanation()
+                    show(f"  {name}: {said.path}, because {said.reason}")
                     if choice.candidate:
-                        common.show(f"    {choice.candidate}")
+                        show(f"    {choice.candidate}")

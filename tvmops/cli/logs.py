@@ -9,7 +9,7 @@ import click
 from packaging.version import Version
 
 from tvmops import device as devices
-from tvmops import folders, log, parsing
+from tvmops import display, folders, log, parsing
 from tvmops.cli import common
 from tvmops.cli.tune import show_winners
 from tvmops.device import Device
@@ -30,10 +30,10 @@ def logs(context: click.Context) -> None:
 @logs.command()
 def show() -> None:
     """List the winners that serve this machine."""
-    common.show(f"Your logs are in {folders.log_dir()}")
+    display.show(f"Your logs are in {folders.log_dir()}")
     for device in _devices_here():
         serving = list(_serving(device))
-        common.show(f"\n{device}: {len(serving) or 'no'} winner(s)")
+        display.show(f"\n{device}: {len(serving) or 'no'} winner(s)")
         if serving:
             show_winners(serving)
 
@@ -44,9 +44,11 @@ def check() -> None:
     problems = []
     for found in map(log.read, log.paths()):
         won = [record for record in found.records if record.kind == "winner"]
-        common.show(f"{found.path}: {len(won)} winner(s), {len(found.records) - len(won)} trial(s)")
+        display.show(
+            f"{found.path}: {len(won)} winner(s), {len(found.records) - len(won)} trial(s)"
+        )
         notes = collections.Counter(note for record in won for note in _notes_on(record))
-        common.show(*(f"  {count} {note}" for note, count in notes.items()))
+        display.show(*(f"  {count} {note}" for note, count in notes.items()))
         problems += found.problems
     if problems:
         raise TvmopsError("\n".join(problems))
@@ -67,7 +69,7 @@ def build() -> None:
         for done, binary in enumerate(list(map(builders.build, candidates))):
             report(done / len(candidates), "compiling")
             binary.result()
-    common.show(f"{len(candidates)} kernel(s) are ready in {folders.cache_dir()}")
+    display.show(f"{len(candidates)} kernel(s) are ready in {folders.cache_dir()}")
 
 
 def _devices_here() -> list[Device]:

@@ -5,9 +5,10 @@ import contextlib
 import click
 
 from tvmops import log, parsing, schedules
-from tvmops.bench.report import new_table, spell_speedup, spell_us
+from tvmops.bench.models import runner as models
 from tvmops.cli import common
 from tvmops.device import Device
+from tvmops.display import new_table, show, spell_speedup, spell_us
 from tvmops.errors import InputError, TvmopsError
 from tvmops.records import Record
 from tvmops.runtime import policy
@@ -46,16 +47,19 @@ def tune(
         raise InputError("--space is for GPUs")
     other_gpu = parse_target(f"cuda -arch={space}").nominal() if space else None
     if compile_only:
-        _compile(selection.on(target.kind), target.nominal())
+        if selection.has_models:
+            raise InputError("the suite models has to run, so it does not go with --compile-only")
+        _compile(list(selection.counted(target.kind)), target.nominal())
         return
 
     device = target.find()
-    workloads = (
-        _logged_workloads(device) if refresh and not selection else selection.on(device.kind)
-    )
+    calls = selection.counted(device.kind)
+    if selection.has_models:
+        calls |= models.workloads(device, framework)
+    workloads = _logged_workloads(device) if refresh and not selection else list(calls)
     seconds = seconds or tuner.default_budget(len(workloads))
-    common.show(f"Tuning {len(workloads)} workload(s) on {device}: at most about {seconds:.0f} s.")
-    request = tuner.Request(workloads, device, seconds, framework, None, refresh, other_gpu)
+    show(f"Tuning {len(workloads)} workload(s) on {device}: at most about {seconds:.0f} s.")
+    request = tuner.Request(workloads, device, seconds, framework, None, refresh, other_gpu, calls)
     try:
         with common.progress_bar() as report:
             outcomes = tuner.run_tuner(request, report)
@@ -64,10 +68,10 @@ def tune(
 
     if winners := [outcome.winner for outcome in outcomes if outcome.winner]:
         show_winners(winners)
-        common.show(f"Logged in {log.path_for(device)}")
+        show(f"Logged in {log.path_for(device)}")
     for outcome in outcomes:
         if not (outcome.winner or outcome.failure):
-            common.show(f"Not reached within the budget: {outcome.workload}")
+            show(f"Not reached within the budget: {outcome.workload}")
     if failures := [f"{each.workload}: {each.failure}" for each in outcomes if each.failure]:
         raise TvmopsError("\n".join(failures))
 
@@ -94,9 +98,9 @@ def show_winners(winners: list[Record]) -> None:
                 *(spell_speedup(race.speedup if race else None) for race in races),
             )
             subject = "", ""
-    common.show(table)
+    show(table)
     if not all(record.comparisons for record in winners):
-        common.show(
+        show(
             "Mode auto uses a kernel once it has beaten the caller's framework, or where that has "
             "no such operator. Install the framework, then run `tvmops tune --refresh`."
         )
@@ -131,4 +135,4 @@ def _compile(workloads: list[Workload], device: Device) -> None:
             sizes = used.registers, used.shared_bytes, used.spilled_bytes, used.code_bytes
             cells = ("-" if size is None else f"{size:,}" for size in sizes)
             table.add_row(str(workload), str(candidate), *cells)
-    common.show(table, "Nothing was run, timed or logged.")
+    show(table, "Nothing was run, timed or logged.")

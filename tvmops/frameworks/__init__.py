@@ -26,6 +26,11 @@ def load(name: str) -> Framework:
     return adapter
 
 
+def learn(array: Array) -> Framework:
+    """The adapter of a type that `by_type` lacks."""
+    return by_type.setdefault(type(array), _owner("the first operand", array))
+
+
 def describe_call(
     operator: Operator, arrays: Arrays, values: tuple[Any, ...], out: Array
 ) -> tuple[Framework, Call]:
@@ -36,7 +41,7 @@ def describe_call(
     owners = {name: _owner(name, array) for name, array in named.items()}
     flavours = [owners[name].flavour(array) for name, array in named.items()]
     _require_equal("kind of array", TypeError, named, flavours)
-    framework = by_type[type(arrays[0])] = owners[operator.required[0]]
+    framework = owners[operator.required[0]]
     known = operator, options, type(arrays[0]), out is not None
     operator.check(options)
 

@@ -78,6 +78,7 @@ class Framework(ABC):
     #: Equal for arrays of one shape and `order`. It may raise RuntimeError for a sparse one.
     strides: Callable[[Array], Hashable]
     has_autograd = True
+    has_graphs = False  # CUDA graphs that a caller can capture
     #: What a node written in Python adds to an eager training step.
     node_us = math.inf
 
@@ -180,9 +181,9 @@ class Framework(ABC):
         """A function that waits for all queued work; None if calls finish before they return."""
         return None
 
-    def graph_timer(self, calls: Sequence[Callable[[], Array]]) -> Callable[[int], float] | None:
+    def graph_timer(self, calls: Sequence[Callable[[], Array]]) -> Callable[[int], float]:
         """Captures the calls in a CUDA graph. The function returns the seconds of n replays."""
-        return None
+        raise NotImplementedError
 
     def tune_itself(self) -> None:  # noqa: B027
         """Let the framework search for its own fastest kernels."""

@@ -1,27 +1,35 @@
 """Products through a framework's plain one, for frameworks whose views cost nothing."""
 
+import math
+
 from tvmops.frameworks.framework import Array, Call, Runner
-from tvmops.ops.dot import DOT
+from tvmops.workload import Shape
 
 
 def dot_of_matrices(call: Call, multiply: Runner) -> Runner:
-    assert call.workload
-    a_shape, b_shape = call.workload.shapes
-    gemm, layout = DOT.sizes(call.workload), DOT.definition(call.workload)
-    are_matrices = call.shapes == call.workload.shapes
+    """It reads sizes from the arrays, because a compiler may trace it with symbolic ones."""
+    flip_a, flip_b = call.options["transpose_a"], call.options["transpose_b"]
 
     def multiply_views(a: Array, b: Array, out: Array = None) -> Array:
-        if a.ndim != 2:
-            a = a.reshape(a_shape)
-        if b.ndim != 2:
-            b = b.reshape(b_shape)
-        a, b = a.T if layout.transpose_a else a, b.T if layout.transpose_b else b
+        (a, rows), (b, columns) = _as_matrix(a, flip_a), _as_matrix(b, not flip_b)
+        a, b = a.T if flip_a else a, b.T if flip_b else b
         if out is not None:
-            multiply(a, b, out=out.reshape(gemm.m, gemm.n))
+            multiply(a, b, out=out.reshape(a.shape[0], b.shape[1]))
             return out
-        return multiply(a, b) if are_matrices else multiply(a, b).reshape(call.result_shape)
+        return multiply(a, b) if are_matrices else multiply(a, b).reshape((*rows, *columns))
 
-    return multiply if are_matrices and not call.workload.options else multiply_views
+    are_matrices = all(len(shape) == 2 for shape in call.shapes)
+    return multiply if are_matrices and not (flip_a or flip_b) else multiply_views
+
+
+def _as_matrix(array: Array, sums_first_axis: bool) -> tuple[Array, Shape]:
+    """With the shape of the axes that are kept."""
+    shape = array.shape
+    kept = shape[1:] if sums_first_axis else shape[:-1]
+    if len(kept) == 1:
+        return array, kept
+    size = math.prod(kept)
+    return array.reshape((shape[0], size) if sums_first_axis else (size, shape[-1])), kept
 
 
 def product_of_stacks(call: Call, multiply: Runner) -> Runner:

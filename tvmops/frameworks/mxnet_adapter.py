@@ -53,8 +53,6 @@ _PRECISION_VARIABLES = (
     "MXNET_CUDA_TENSOR_OP_MATH_ALLOW_CONVERSION",
     "MXNET_FC_TRUE_FP16",
 )
-# MXNet 2 traces a hybridized block by running it on real arrays.
-_is_tracing = getattr(getattr(mx, "_deferred_compute", None), "is_deferred_compute", lambda: False)
 
 
 def _signature(array: Array) -> tuple[object, ...]:
@@ -86,7 +84,7 @@ class MXNet(Framework):
         return bool(mx.autograd.is_recording())
 
     def obstacle(self, call: Call, arrays: Arrays, out: Array) -> str:
-        if _is_tracing():
+        if mxnet_operators.is_tracing():
             return "the call is being traced"
         for array in arrays if out is None else (*arrays, out):
             if type(array) not in _DENSE_TYPES:

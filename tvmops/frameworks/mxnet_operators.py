@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from tvmops.ops.lines import LineOperator
 NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
 
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
-_GAMMA_IS_PER_GROUP = mx.__version__.startswith("1.")
+GAMMA_IS_PER_GROUP = mx.__version__.startswith("1.")
 _SATURATED = 16  # gelu_tanh's gate is 0 or 1 long before this, and its cube still fits float16
 _ACTIVATIONS: dict[str | None, Callable[[Any, Array], Array]] = {
     None: lambda front, z: z,
@@ -29,13 +30,31 @@ _ACTIVATIONS: dict[str | None, Callable[[Any, Array], Array]] = {
 }
 
 
+class _ThreadState(threading.local):
+    is_unpatched = False
+
+
+thread = _ThreadState()
+# MXNet 2 traces a hybridized block by running it on real arrays.
+is_tracing = getattr(getattr(mx, "_deferred_compute", None), "is_deferred_compute", lambda: False)
+
+
 def native(call: Call) -> Runner:
     if isinstance(call.operator, LineOperator) and 0 in call.result_shape:
         # MXNet's own fail on this, some by a division by zero that ends the process.
         return lambda x, *_: x.copy().reshape(call.result_shape)
     if call.operator.name in ("batch_dot", "dense", "conv2d") and any(0 in s for s in call.shapes):
         return _empty_product(call)
-    return _OPERATORS[call.operator.name](call)
+    return functools.partial(unpatched, _OPERATORS[call.operator.name](call))
+
+
+def unpatched(function: Runner, /, *args: Any, **kwargs: Any) -> Array:
+    """Call it, with patched operators acting as MXNet's own. Those call each other by name."""
+    previous, thread.is_unpatched = thread.is_unpatched, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        thread.is_unpatched = previous
 
 
 def activation(call: Call) -> Runner:
@@ -171,7 +190,7 @@ def _groupnorm(call: Call) -> Runner:
     activate = _ACTIVATIONS[call.options["activation"]]
 
     def normalise(planes: Array, gamma: Array, beta: Array) -> Array:
-        if not _GAMMA_IS_PER_GROUP:
+        if not GAMMA_IS_PER_GROUP:
             affine = _both(call, planes, 1, gamma, beta)
             return front.GroupNorm(planes, *affine, num_groups=groups, eps=eps)
         if call.workload:
@@ -242,6 +261,7 @@ _OPERATORS: dict[str, Callable[[Call], Runner]] = {
     "dot": _dot,
     "batch_dot": _batch_dot,
     "dense": _dense,
+    "addmm": lambda call: lambda a, b, bias: mx.nd.broadcast_add(mx.nd.dot(a, b), bias),
     "conv2d": _conv2d,
     "softmax": _softmax,
     "layernorm": _layernorm,

@@ -98,6 +98,7 @@ OWN: dict[str, Callable[[Call], Runner]] = {
     "dot": lambda call: dot_of_matrices(call, np.dot),
     "batch_dot": _batch_dot,
     "dense": _dense,
+    "addmm": lambda call: lambda a, b, bias: np.dot(a, b) + bias,
     "add": lambda call: np.add,
     "mul": lambda call: np.multiply,
     "copy": lambda call: lambda x: x.copy("K"),

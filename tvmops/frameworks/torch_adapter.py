@@ -40,6 +40,7 @@ class Torch(Framework):
     version = str(torch.__version__)
     signature = attrgetter("shape", "dtype", "device")
     strides = staticmethod(torch.Tensor.stride)
+    has_graphs = True
     node_us = 100
 
     def conditions(self, call: Call) -> Conditions:
@@ -69,12 +70,8 @@ class Torch(Framework):
             return "the call is under a function transform or needs a forward gradient"
         if _C._len_torch_dispatch_stack() or _C._is_tracing():
             return "the call is being traced"
-        if torch.is_autocast_enabled(call.kind) and not call.operator.is_elementwise:
-            # Products go to half precision, and reductions may go to float32.
-            is_product = not call.operator.is_memory_bound
-            goal = torch.get_autocast_dtype(call.kind) if is_product else torch.float32
-            if goal != arrays[0].dtype:
-                return "autocast changes the operands' dtype"
+        if torch.is_autocast_enabled(call.kind) and torch_precision.autocast_changes(call):
+            return "autocast changes the operands' dtype"
         return ""
 
     def are_plain(self, call: Call, arrays: Arrays, alignment: int) -> bool:
@@ -89,7 +86,9 @@ class Torch(Framework):
 
     def describe(self, array: Array) -> Description:
         dtype, device = str(array.dtype).removeprefix("torch."), array.device
-        return Description(tuple(map(int, array.shape)), dtype, device.type, device.index or 0)
+        return Description(
+            tuple(map(_present_size, array.shape)), dtype, device.type, device.index or 0
+        )
 
     def order(self, array: Array) -> Order:
         if array.layout is not torch.strided or array.is_contiguous():
@@ -177,7 +176,7 @@ class Torch(Framework):
         torch.cuda.set_device(device.index)
         return torch.cuda.current_stream().synchronize
 
-    def graph_timer(self, calls: Sequence[Callable[[], Array]]) -> Callable[[int], float] | None:
+    def graph_timer(self, calls: Sequence[Callable[[], Array]]) -> Callable[[int], float]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             results = [call() for call in calls]  # all alive, so that outputs rotate too
@@ -212,6 +211,11 @@ def _allocator(call: Call) -> Runner:
     form = torch_operators.CHANNELS_LAST[len(shape)]
     strides = torch.empty(shape, device="meta", memory_format=form).stride()
     return lambda first: first.new_empty_strided(shape, strides)
+
+
+def _present_size(size: Any) -> int:
+    """`int` would tie a compiled graph to the size that a symbolic one has now."""
+    return int(size.node.hint or 0 if isinstance(size, torch.SymInt) else size)
 
 
 def _is_dense(array: Array) -> bool:

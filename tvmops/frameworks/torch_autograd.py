@@ -36,12 +36,13 @@ class _Kernels(torch.autograd.Function):
         # A second derivative, a batch of gradients and a tracer must all see through this step.
         is_traced = torch._C._len_torch_dispatch_stack()
         if torch.is_grad_enabled() or not torch._C._has_storage(dy) or is_traced:
-            return None, None, *_by_pytorch(ctx.call, saved, dy)
+            return None, None, *by_pytorch(ctx.call, saved, dy)
         return None, None, *ctx.training.backward(saved, dy, ctx.needs_input_grad[2:])
 
 
-def _by_pytorch(call: Call, saved: dict[str, Array], dy: Array) -> list[Array]:
-    if call.operator.name == "softmax":  # which saves its result, not its input
+def by_pytorch(call: Call, saved: dict[str, Array], dy: Array) -> list[Array]:
+    """The gradients of the call's arrays, in operators that autograd and tracers see through."""
+    if "y" in saved:  # softmax's kernel saves its result, not its input
         y, (scale,) = saved["y"], call.operator.scalars(call.options)
         return [y * (dy - (y * dy).sum(call.options["axis"], keepdim=True)) * scale]
     is_recording = torch.is_grad_enabled()

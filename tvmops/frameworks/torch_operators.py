@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -14,6 +15,7 @@ from tvmops.ops.conv2d import pairs
 #: By the number of axes.
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
+_own: Any = torch._C._VariableFunctions  # the functions of `torch`, where no patch reaches
 _is_transforming = torch._C._are_functorch_transforms_active  # vmap knows no memory formats
 ACTIVATIONS: dict[str, Runner] = {
     "relu": torch.relu,
@@ -48,7 +50,7 @@ def _conv2d(call: Call) -> Runner:
     (stride, padding, dilation), groups = pairs(call.options).values(), call.options["groups"]
 
     def channels_first(x: Array, weight: Array, bias: Array = None) -> Array:
-        return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
+        return _own.conv2d(x, weight, bias, stride, padding, dilation, groups)
 
     def channels_last(x: Array, weight: Array, bias: Array = None) -> Array:
         return channels_first(x.movedim(-1, 1), weight.movedim(-1, 1), bias).movedim(1, -1)
@@ -66,25 +68,24 @@ def _activated(call: Call, run: Runner) -> Runner:
 def _softmax(call: Call) -> Runner:
     axis, temperature = call.options["axis"], call.options["temperature"]
     if temperature is None:
-        return _in_format(call, lambda x: torch.softmax(x, axis))
+        return _in_format(call, lambda x: _own.softmax(x, axis))
 
     def in_float32(x: Array) -> Array:
-        result = torch.softmax(x.float() / temperature, axis)
+        result = _own.softmax(x.float() / temperature, axis)
         is_autocast = call.kind == "cuda" and torch.is_autocast_enabled("cuda")
         return result if is_autocast else result.to(x.dtype)
 
     is_half = call.dtype in ("float16", "bfloat16")
     return _in_format(
-        call, in_float32 if is_half else lambda x: torch.softmax(x / temperature, axis)
+        call, in_float32 if is_half else lambda x: _own.softmax(x / temperature, axis)
     )
 
 
 def _layernorm(call: Call) -> Runner:
     (shape, *_), axis, eps = call.shapes, call.options["axis"], call.options["eps"]
-    size = [shape[axis]]
 
     def along_last(x: Array, gamma: Array, beta: Array) -> Array:
-        return torch.layer_norm(x, size, gamma, beta, eps)
+        return _own.layer_norm(x, (x.size(-1),), gamma, beta, eps)
 
     def along_other(x: Array, gamma: Array, beta: Array) -> Array:
         return along_last(x.movedim(axis, -1), gamma, beta).movedim(-1, axis)
@@ -102,7 +103,7 @@ def _groupnorm(call: Call) -> Runner:
             gamma = torch.ones_like(beta)  # PyTorch's backward fails on beta alone
         if not x.is_contiguous() and (_is_transforming() or _would_crash(x, gamma, beta)):
             x = x.contiguous()
-        return torch.group_norm(x, groups, gamma, beta, eps)
+        return _own.group_norm(x, groups, gamma, beta, eps)
 
     channels_first = _activated(call, normalise)
 
@@ -140,11 +141,12 @@ def _in_format(call: Call, run: Runner, always: bool = False) -> Runner:
 
 
 _OPERATORS: dict[str, Callable[[Call], Runner]] = {
-    "dot": lambda call: dot_of_matrices(call, torch.mm),
+    "dot": lambda call: dot_of_matrices(call, _own.mm),
     "batch_dot": lambda call: product_of_stacks(
-        call, torch.bmm if len(call.result_shape) == 3 else torch.matmul
+        call, _own.bmm if len(call.result_shape) == 3 else _own.matmul
     ),
-    "dense": lambda call: _activated(call, functional.linear),
+    "dense": lambda call: _activated(call, torch._C._nn.linear),
+    "addmm": lambda call: lambda a, b, bias: _own.addmm(bias, a, b),
     "conv2d": _conv2d,
     "softmax": _softmax,
     "layernorm": _layernorm,

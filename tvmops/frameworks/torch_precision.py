@@ -6,6 +6,7 @@ import torch
 
 from tvmops.device import Device
 from tvmops.frameworks.framework import Call
+from tvmops.ops.operator import Operator
 
 # The public forms of these cost microseconds each.
 _C: Any = torch._C
@@ -23,6 +24,16 @@ def current(call: Call) -> str:
     if precision == ("tf32" if on_gpu and is_convolution else "ieee"):
         return ""
     return _CONVOLUTIONS + precision if is_convolution else precision
+
+
+def autocast_dtype(operator: Operator, kind: str) -> torch.dtype:
+    """Products go to half precision, and reductions may go to float32."""
+    return torch.float32 if operator.is_memory_bound else torch.get_autocast_dtype(kind)
+
+
+def autocast_changes(call: Call) -> bool:
+    goal = autocast_dtype(call.operator, call.kind)
+    return not call.operator.is_elementwise and goal != getattr(torch, call.dtype)
 
 
 def reproduce(precision: str, device: Device) -> None:

@@ -1,5 +1,6 @@
 """The operators, by name."""
 
+from tvmops.ops.addmm import ADDMM
 from tvmops.ops.batch_dot import BATCH_DOT
 from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.dense import DENSE
@@ -17,6 +18,7 @@ OPERATORS: dict[str, Operator] = {
         DOT,
         BATCH_DOT,
         DENSE,
+        ADDMM,
         CONV2D,
         SOFTMAX,
         LAYERNORM,

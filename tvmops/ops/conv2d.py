@@ -79,6 +79,10 @@ class Conv2d(ProductOperator):
         groups = workload.get("groups", 1)
         return ConvSizes(samples, groups, weight[1], weight[0] // groups, *image, *stops)
 
+    def runs(self, workload: Workload) -> Shape:
+        sizes = self.sizes(workload)
+        return sizes.channels, sizes.filters
+
     def example(self, workload: Workload) -> Example:
         from tvmops.ops.convolution_reference import example
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.ops.formula import Formula
-from tvmops.ops.operator import Definition, Example, Operand, Operator
+from tvmops.ops.operator import SATURATING, Definition, Example, Operand, Operator
 from tvmops.ops.options import axis_of
 from tvmops.workload import Options, Shape, Workload
 
@@ -129,6 +129,14 @@ class LineOperator(Operator):
         gradients = [each for each in lines.outputs if each.name in formula.parameter_gradients]
         shapes = [per_group] * formula.reductions + [each.shape for each in gradients]
         return tuple(Operand("total", shape, "float64") for shape in shapes)
+
+    def extents(self, workload: Workload) -> Shape:
+        geometry = self.lines(workload).geometry
+        return min(math.prod(geometry.shape), SATURATING), geometry.pool * geometry.length
+
+    def runs(self, workload: Workload) -> Shape:
+        geometry = self.lines(workload).geometry
+        return (geometry.length if geometry.rows else geometry.width,)
 
     def keeps_channels_last(self, shapes: tuple[Shape, ...], options: Options) -> bool:
         return True

@@ -11,6 +11,7 @@ from tvmops.errors import InputError
 from tvmops.ops.operator import Example, Expected, Operand
 from tvmops.ops.options import read_switch, switches
 from tvmops.ops.products import Gemm, Product, ProductOperator
+from tvmops.ops.sum import SUM
 from tvmops.workload import Options, Shape, Workload, spell_shape
 
 if TYPE_CHECKING:
@@ -114,22 +115,37 @@ class MatrixOperator(ProductOperator):
             dict(zip(names, (a, b, bias_pool[columns[0]]), strict=False)), {"y": expected}
         )
 
+    def runs(self, workload: Workload) -> Shape:
+        return tuple(each.shape[-1] for each in self.operands(workload))
+
     def gradient(
         self, name: str, workload: Workload, arrays: Mapping[str, Any], library: Any
     ) -> Any:
-        layout, (_, m, n, _) = self.definition(workload), self.sizes(workload)
-        named = zip(self.required, workload.shapes, strict=True)
-        a, b = (arrays[each].reshape(shape) for each, shape in named)
-        dy = arrays["dy"].reshape((*a.shape[:-2], m, n))
         if name == "bias":
-            return library.sum(dy, 0)
+            return library.sum(arrays["dy"].reshape(self.sizes(workload)[1:3]), 0)
+        own = self.gradient_workload(name, workload)
+        named = zip(self._gradient_factors(name, workload), own.shapes, strict=True)
+        factors = (arrays[factor].reshape(shape) for (factor, _), shape in named)
+        product = getattr(library, own.operator)(*factors, **dict(own.options))
+        return product.reshape(arrays[name].shape)
+
+    def gradient_workload(self, name: str, workload: Workload) -> Workload:
+        stack, (_, m, n, _) = workload.shapes[0][:-2], self.sizes(workload)
+        if name == "bias":
+            return SUM.workload(((m, n),), workload.dtype, {"axis": 0})
+        shapes = dict(zip(self.required, workload.shapes, strict=True), dy=(*stack, m, n))
+        factors, flags = zip(*self._gradient_factors(name, workload), strict=True)
+        words = switches(dict(zip(TRANSPOSES, flags, strict=True)), *TRANSPOSES)
+        operator = "batch_dot" if stack else "dot"
+        return Workload(operator, tuple(shapes[each] for each in factors), workload.dtype, words)
+
+    def _gradient_factors(self, name: str, workload: Workload) -> list[tuple[str, bool]]:
+        """The two arrays whose product is the gradient, each with whether it is transposed."""
+        layout, (a, b) = self.definition(workload), self.required
         flip_a, flip_b = layout.transpose_a, layout.transpose_b
-        if name == self.required[0]:
-            *factors, left, right = (b, dy, flip_b, True) if flip_a else (dy, b, False, not flip_b)
-        else:
-            *factors, left, right = (dy, a, True, flip_a) if flip_b else (a, dy, not flip_a, False)
-        multiply = library.dot if a.ndim == 2 else library.batch_dot
-        return multiply(*factors, transpose_a=left, transpose_b=right).reshape(arrays[name].shape)
+        if name == a:
+            return [(b, flip_b), ("dy", True)] if flip_a else [("dy", False), (b, not flip_b)]
+        return [("dy", True), (a, flip_a)] if flip_b else [(a, not flip_a), ("dy", False)]
 
     def require_equal_depth(
         self, a_k: int, b_k: int, shapes: tuple[Shape, ...], options: Options

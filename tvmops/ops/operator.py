@@ -13,6 +13,9 @@ from tvmops.workload import ITEM_BYTES, Options, Shape, Workload
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+#: Elements. No cache holds more, so larger arrays all run at the memory's speed.
+SATURATING = 1 << 25
+
 
 class Operand(NamedTuple):
     """An array as a kernel sees it."""
@@ -124,6 +127,18 @@ class Operator(ABC):
         adapters have gradients.
         """
         raise NotImplementedError
+
+    def gradient_workload(self, name: str, workload: Workload) -> Workload | None:
+        """That of the call which `gradient` makes, if it makes one."""
+        return None
+
+    def extents(self, workload: Workload) -> Shape:
+        """The sizes that set a kernel's speed. Workloads that are close in all are neighbours."""
+        return (min(self.outputs(workload)[0].size, SATURATING),)
+
+    def runs(self, workload: Workload) -> Shape:
+        """The lengths of what is contiguous in the arrays, whose alignment changes speeds."""
+        return ()
 
     def why_untunable(self, workload: Workload) -> str:
         if self.definition(workload) is None:

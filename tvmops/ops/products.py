@@ -109,7 +109,10 @@ class ProductOperator(Operator):
         return self.definition(workload).operands(self.sizes(workload))[-1:]
 
     def flops(self, workload: Workload) -> int:
-        return 2 * math.prod(self.definition(workload).gemm(self.sizes(workload)))
+        return 2 * math.prod(self.extents(workload))
+
+    def extents(self, workload: Workload) -> Shape:
+        return self.definition(workload).gemm(self.sizes(workload))
 
     def has_work(self, workload: Workload) -> bool:
         is_only_bias = workload.get("bias", False) and self.outputs(workload)[0].size > 0

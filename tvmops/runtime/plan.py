@@ -1,85 +1,116 @@
 """The routes that calls of one signature can take, each worked out once."""
 
+import contextlib
 import functools
+import itertools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tvmops import device
 from tvmops.errors import TvmopsError
 from tvmops.frameworks.framework import Array, Arrays, Call, Conditions, Framework, Runner
+from tvmops.ops import OPERATORS
 from tvmops.records import Settings
-from tvmops.runtime import modes, policy
+from tvmops.runtime import modes, policy, tallies
 from tvmops.runtime.policy import Caller, Choice
 from tvmops.schedules.family import Candidate
 from tvmops.workload import ITEM_BYTES, Workload
 
 _FIRST_PROCESS = os.getpid()
 
-Counter = dict[str, int]
+#: Whether each array needs a gradient; empty if none does.
+Needs = tuple[bool, ...]
 
 
 @dataclass(slots=True)
 class Route:
     choice: Choice
     run: Runner
-    counter: Counter
-    path: str
-    alignment: int = 0  # what a kernel asks of its arrays
+    tally: tallies.Tally
+    alignment: int = 1  # what a kernel asks of its arrays
     detour: "Route | None" = None  # for arrays that lack it, or have gaps
 
 
 class Plan:
-    """`route` is always right. `shortcut`, if set, is the same path with no questions asked."""
+    """`route` is always right. `shortcut`, if set, is the same path with no questions asked.
+
+    A patched call's fallback is the function that was patched, so there always is one.
+    """
 
     def __init__(
-        self,
-        framework: Framework,
-        call: Call,
-        mode: modes.Mode,
-        counter_of: Callable[[str], Counter],
+        self, framework: Framework, call: Call, mode: modes.Mode, is_patched: bool = False
     ) -> None:
         self._framework, self._call, self._mode = framework, call, mode
-        self._counter_of, self._counter = counter_of, counter_of(call.name)
-        self._native = self._minding_out(framework.native(call))
-        self._routes: dict[tuple[Conditions, bool] | str, Route] = {}
-        self._has_operator = framework.has_operator(call)
+        self._routes: dict[tuple[Conditions, Needs] | str, Route] = {}
+        self._has_operator = is_patched or framework.has_operator(call)
         self._kernel_is_optional = mode is modes.AUTO and self._has_operator
+        self._is_patched = is_patched
         self._in_training = call.workload and call.operator.in_training(call.workload)
         self._ruled_out = self._why_no_kernel_can_run()
+        self._native = self._minding_out(framework.native(call))
         self.shortcut: Route | None = None
         #: If set, the shortcut holds only while this returns false.
         self.is_capturing: Callable[[], object] | None = None
 
         if self._ruled_out:
             self.shortcut = self._refuse(self._ruled_out)
-        elif self._kernel_is_optional:
-            if not self._winners(capturing=False):
-                self.shortcut = self._fall_back(Choice(None, "no kernel has won"))
-            for workload in self._winners(capturing=True):
-                self.is_capturing = framework.capture_test(call)
-                threads, precision, _ = framework.conditions(call)
-                # Warm-up loads a graph's winner.
-                self._add_route((threads, precision, True), workload != call.workload)
+        elif self._kernel_is_optional and not tallies.is_recording:
+            with contextlib.suppress(TvmopsError):  # `route` will name the unknown device
+                self._look_ahead()
 
     def route(self, arrays: Arrays, out: Array) -> Route:
+        return self.settle(self.choose(arrays, out), arrays if out is None else (*arrays, out))
+
+    def choose(self, arrays: Arrays, out: Array) -> Route:
+        """The route if the arrays' memory suits a kernel."""
         framework, call = self._framework, self._call
-        everything = arrays if out is None else (*arrays, out)
         obstacle = self._ruled_out or framework.obstacle(call, arrays, out)
-        trains = not obstacle and framework.needs_gradient(everything)
+        trains = not obstacle and framework.needs_gradient(
+            arrays if out is None else (*arrays, out)
+        )
         if trains and (out is not None or not self._in_training):
             obstacle = "the call needs a gradient"
         if obstacle:
             return self._routes.get(obstacle) or self._refuse(obstacle)
+        needs = tuple(framework.needs_gradient((each,)) for each in arrays) if trains else ()
         conditions = framework.conditions(call)
-        chosen = self._routes.get((conditions, trains)) or self._add_route(conditions, trains)
-        if chosen.detour is None or framework.are_plain(call, everything, chosen.alignment):
+        return self._routes.get((conditions, needs)) or self._add_route(conditions, needs)
+
+    def settle(self, chosen: Route, arrays: Arrays) -> Route:
+        if chosen.detour is None or self._framework.are_plain(self._call, arrays, chosen.alignment):
             return chosen
         return chosen.detour
 
+    def _look_ahead(self) -> None:
+        """Set the shortcut if no kernel wins an eager call, whatever the settings may become."""
+        framework, call = self._framework, self._call
+        assert call.workload
+        threads, precision, _ = framework.conditions(call)
+        present = Caller(framework.name, Settings(threads, precision))
+        choices = {}
+        for workload in dict.fromkeys([call.workload, self._in_training or call.workload]):
+            on_record = policy.settings_on_record(workload, framework.name)
+            for settings in on_record | {present.settings}:
+                caller = replace(present, settings=settings)
+                choices[workload, settings] = policy.choose(
+                    workload, self._device, caller, modes.AUTO
+                )
+            if on_record and call.kind == "cuda":
+                self.is_capturing = framework.capture_test(call)
+                self._load_for_graphs(workload, replace(present, capturing=True))
+        if not any(choice.candidate for choice in choices.values()):
+            self.shortcut = self._fall_back(choices[call.workload, present.settings])
+
+    def _load_for_graphs(self, workload: Workload, caller: Caller) -> None:
+        """Warm-up loads a graph's winner. Not a predicted one, which few programs would use."""
+        if self.is_capturing and policy.has_won(workload, self._device, caller):
+            needs = (True,) * len(self._call.names) if workload != self._call.workload else ()
+            self._add_route((caller.settings.threads, caller.settings.precision, True), needs)
+
     def _why_no_kernel_can_run(self) -> str:
-        if self._mode is modes.FALLBACK:
+        if self._mode is modes.FALLBACK and not tallies.is_recording:
             return "the mode is fallback"
         if self._call.workload is None:
             return "the shapes in a symbolic graph are not known"
@@ -89,62 +120,57 @@ class Plan:
             return f"there are no kernels for the device {self._call.kind}"
         return ""
 
-    def _winners(self, capturing: bool) -> list[Workload]:
-        """Of the workloads that decide this call, those won on this device in any settings."""
-        workloads = dict.fromkeys(filter(None, [self._call.workload, self._in_training]))
-
-        def has_won(workload: Workload) -> bool:
-            won = policy.wins(str(workload), self._framework.name, capturing)
-            return any(not record.staleness(self._device) for record in won)
-
-        try:
-            return list(filter(has_won, workloads))
-        except TvmopsError:
-            return []
-
     @property
     def _device(self) -> device.Device:
         return device.find(self._call.kind, self._call.index)
 
-    def _add_route(self, conditions: Conditions, trains: bool) -> Route:
+    def _add_route(self, conditions: Conditions, needs: Needs) -> Route:
         threads, precision, capturing = conditions
         caller = Caller(
             self._framework.name, Settings(threads, precision), self._has_operator, capturing
         )
         try:
-            chosen = self._decide(caller, trains)
+            chosen = self._decide(caller, needs)
         except TvmopsError as error:
-            chosen = self._refuse(str(error))
-        self._routes[conditions, trains] = chosen
+            chosen = self._refuse(str(error), is_failure=True)
+        self._routes[conditions, needs] = chosen
         return chosen
 
-    def _decide(self, caller: Caller, trains: bool) -> Route:
+    def _decide(self, caller: Caller, needs: Needs) -> Route:
         """A backward workload's record races the two kernels together, so it decides for both."""
-        workload = self._in_training if trains else self._call.workload
+        workload = self._in_training if needs else self._call.workload
         assert workload
         choice = policy.choose(workload, self._device, caller, self._mode)
-        if choice.candidate is None:
-            return self._fall_back(choice)
-        if trains and not workload.is_backward and self._kernel_is_optional:
+        if needs and choice.candidate and not workload.is_backward and self._kernel_is_optional:
             node_us = 0 if caller.capturing else self._framework.node_us
             if choice.saved_us < node_us:
-                raise TvmopsError("the call needs a gradient, which would cost the kernel's gain")
+                choice = Choice(
+                    None, "the call needs a gradient, which would cost the kernel's gain"
+                )
+        if choice.candidate is None:
+            chosen = self._fall_back(choice, self._unseen(workload, needs))
+            return replace(chosen, detour=self._for_gaps(1)) if tallies.is_recording else chosen
         wanted = caller.settings.threads
         threads = wanted if os.getpid() == _FIRST_PROCESS else min(wanted, 1)
         if self._kernel_is_optional and threads != wanted:
             raise TvmopsError("a forked child runs kernels on one thread, unlike the record")
 
         try:
-            run, alignment = self._load(workload, choice.candidate, caller, threads, trains)
+            run, alignment = self._load(workload, choice.candidate, caller, threads, bool(needs))
         except TvmopsError as error:
             if self._mode is modes.AUTO:
                 _warn_once(f"tvmops falls back: {error}")
             raise
-        tuned = Route(choice, self._minding_out(run), self._counter, "tuned", alignment)
+        tuned = Route(choice, self._minding_out(run), self._tally(choice, [workload]), alignment)
         if self._kernel_is_optional:
-            gaps = f"the kernel needs contiguous arrays at multiples of {alignment} bytes"
-            return replace(tuned, detour=self._fall_back(Choice(None, gaps)))
+            return replace(tuned, detour=self._for_gaps(alignment))
         return replace(tuned, detour=replace(tuned, run=self._through_copies(run)))
+
+    def _unseen(self, workload: Workload, needs: Needs) -> list[Workload]:
+        """The workload, and those of the gradients that the framework will compute by itself."""
+        names = itertools.compress(self._call.names, needs)
+        gradients = (self._call.operator.gradient_workload(name, workload) for name in names)
+        return [workload, *filter(None, gradients)]
 
     def _load(
         self, workload: Workload, kernel: Candidate, caller: Caller, threads: int, trains: bool
@@ -163,16 +189,31 @@ class Plan:
         forward = workload.without("backward")
         partner = policy.partner(forward, self._device, caller, self._mode)
         first = Launch(partner, forward, threads, call.options)
-        training = BackwardKernel(framework, call, first, launch, self._counter_of(str(workload)))
+        tally = tallies.of(tallies.Outcome(str(workload), "tuned", "its forward pass ran tuned"))
+        training = BackwardKernel(framework, call, first, launch, tally)
         return framework.differentiable(call, training), training.alignment
 
-    def _refuse(self, reason: str) -> Route:
-        if self._mode.name == "tuned":
+    def _refuse(self, reason: str, is_failure: bool = False) -> Route:
+        if self._mode.name == "tuned" and (is_failure or not self._is_patched):
             raise TvmopsError(f"no kernel can run '{self._call.name}': {reason}")
         return self._routes.setdefault(reason, self._fall_back(Choice(None, reason)))
 
-    def _fall_back(self, choice: Choice) -> Route:
-        return Route(choice, self._native, self._counter, "fallback")
+    def _for_gaps(self, alignment: int) -> Route:
+        where = f" at multiples of {alignment} bytes" if alignment > 1 else ""
+        return self._fall_back(Choice(None, f"the kernel needs contiguous arrays{where}"))
+
+    def _fall_back(self, choice: Choice, wanted: Sequence[Workload] = ()) -> Route:
+        return Route(choice, self._native, self._tally(choice, wanted))
+
+    def _tally(self, choice: Choice, wanted: Sequence[Workload]) -> tallies.Tally:
+        call, path = self._call, "tuned" if choice.candidate else "fallback"
+        tunable = tuple(
+            str(each) for each in wanted if not OPERATORS[each.operator].why_untunable(each)
+        )
+        threads = self._framework.conditions(call)[0] if tunable else 0
+        caller = self._framework.name, call.kind, threads
+        outcome = call.name, path, choice.reason, *caller, bool(choice.advice), tunable
+        return tallies.of(tallies.Outcome(*outcome))
 
     def _minding_out(self, run: Runner) -> Runner:
         """Neither a kernel nor the framework may write where it has yet to read."""

@@ -3,16 +3,19 @@
 import functools
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tvmops import log, schedules
 from tvmops.device import Device
 from tvmops.ops import OPERATORS
 from tvmops.records import MARGIN, Comparison, Record, Settings
+from tvmops.runtime import prediction
 from tvmops.runtime.modes import AUTO, FALLBACK, TUNED, Mode
 from tvmops.schedules.family import Candidate
 from tvmops.workload import Workload
+
+_REMEMBERED = 4096  # workloads
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,12 @@ class Choice:
     reason: str
     speedup: float | None = None
     saved_us: float = 0  # by the kernel, in one call
+    advice: str = ""  # how to get the workload tuned
 
     def explanation(self) -> Explanation:
         if self.candidate is None:
-            return Explanation("fallback", self.reason, None, self.speedup)
+            reason = "; ".join(filter(None, [self.reason, self.advice]))
+            return Explanation("fallback", reason, None, self.speedup)
         config: dict[str, str | int] = {"family": self.candidate.family.name}
         return Explanation("tuned", self.reason, config | self.candidate.fields, self.speedup)
 
@@ -66,13 +71,26 @@ def candidate_of(record: Record, workload: Workload, device: Device) -> Candidat
     return None if config is None else family.candidate(config, workload, device)
 
 
-def wins(workload: str, framework: str, capturing: bool) -> Iterator[Record]:
-    """The records, of any device and settings, in which a kernel beat the framework."""
-    for record in winners().get(workload, []):
-        for comparison in record.comparisons:
-            race = comparison.deciding_race(capturing)
-            if comparison.framework == framework and race and race.won:
-                yield record
+def forget() -> None:
+    for cached in (winners, _neighbourhood, _neighbours, _evidence):
+        cached.cache_clear()
+
+
+def settings_on_record(workload: Workload, framework: str) -> set[Settings]:
+    """Those under which anything bears on the workload, on any device."""
+    return {
+        comparison.settings
+        for each in [workload, *(near for _, near in _neighbours(workload))]
+        for record in winners().get(str(each), [])
+        for comparison in record.comparisons
+        if comparison.framework == framework
+    }
+
+
+def has_won(workload: Workload, device: Device, caller: Caller) -> bool:
+    """Whether the workload's own record chooses a kernel."""
+    verdict = _verdict(workload, device, caller)
+    return bool(verdict and verdict[1].candidate)
 
 
 def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Choice:
@@ -81,20 +99,10 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
     if mode.pick and (named := mode.pick(workload, device)):
         return Choice(named, "the caller named the kernel")
 
-    fresh = [
-        (record, candidate)
-        for record in winners().get(str(workload), [])
-        if not record.staleness(device) and (candidate := candidate_of(record, workload, device))
-    ]
-    timed = (
-        _judge(workload, candidate, comparison, caller)
-        for record, candidate in fresh
-        for comparison in record.comparisons
-        if (comparison.framework, comparison.settings) == (caller.framework, caller.settings)
-    )
-    kernel, verdict = next(timed, (None, None))
+    fresh = _fresh(workload, device)
+    kernel, verdict = _verdict(workload, device, caller) or (None, None)
     if mode is AUTO and caller.has_operator:
-        return verdict or Choice(None, _explain_absence(workload, device, caller, bool(fresh)))
+        return verdict or _predict(workload, device, caller)
 
     forced = "the mode is tuned" if mode is not AUTO else f"{caller.framework} has no such operator"
     if kernel or fresh:
@@ -105,47 +113,111 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
 
 def partner(forward: Workload, device: Device, caller: Caller, mode: Mode) -> Candidate:
     """The forward kernel that runs with a chosen backward one, whether or not it wins alone."""
+    if mode is AUTO and not _fresh(forward, device):
+        logged = (each for _, near in _neighbours(forward) for _, each in _fresh(near, device))
+        if borrowed := next((each for each in logged if each.serves(forward)), None):
+            return borrowed
     candidate = choose(forward, device, caller, mode if mode.pick else TUNED).candidate
     assert candidate
     return candidate
 
 
+def tune_command(arguments: Sequence[str], kind: str, framework: str, threads: int) -> str:
+    target = ["--target", "llvm" if kind == "cpu" else "cuda"]
+    command = shlex.join(["tvmops", "tune", *arguments, *target, "--framework", framework])
+    return f"OMP_NUM_THREADS={threads} {command}" if threads else command
+
+
+@functools.cache
+def _neighbourhood() -> prediction.Neighbourhood:
+    return prediction.Neighbourhood(winners())
+
+
+@functools.lru_cache(_REMEMBERED)
+def _neighbours(workload: Workload) -> list[tuple[float, Workload]]:
+    return _neighbourhood().around(workload)
+
+
+def _fresh(workload: Workload, device: Device) -> list[tuple[Record, Candidate]]:
+    return [
+        (record, candidate)
+        for record in winners().get(str(workload), [])
+        if not record.staleness(device) and (candidate := candidate_of(record, workload, device))
+    ]
+
+
+def _verdict(workload: Workload, device: Device, caller: Caller) -> tuple[Candidate, Choice] | None:
+    """The highest-ranking kernel that was timed for this caller, and what its race says."""
+    for record, candidate in _fresh(workload, device):
+        for comparison in record.comparisons:
+            if (comparison.framework, comparison.settings) == (caller.framework, caller.settings):
+                return candidate, _judge(workload, candidate, comparison, caller)
+    return None
+
+
+@functools.lru_cache(_REMEMBERED)
+def _evidence(
+    workload: Workload, device: Device, caller: Caller
+) -> tuple[Candidate, float, float, bool] | None:
+    kernel, choice = _verdict(workload, device, caller) or (None, None)
+    if not (kernel and choice and choice.speedup):
+        return None
+    return kernel, choice.speedup, choice.saved_us, choice.candidate is not None
+
+
+def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
+    evidence = [
+        prediction.Evidence(distance, near, *found)
+        for distance, near in _neighbours(workload)
+        if (found := _evidence(near, device, caller))
+    ]
+    if not evidence:
+        return _without_record(workload, device, caller)
+    kernel, reason, saved_us = prediction.predict(workload, evidence)
+    if kernel is None:
+        return _without_record(workload, device, caller, f", and {reason}")
+    # Equal GPUs share the remembered evidence.
+    return Choice(replace(kernel, device=device), reason, saved_us=saved_us)
+
+
 def _judge(
     workload: Workload, candidate: Candidate, comparison: Comparison, caller: Caller
-) -> tuple[Candidate, Choice]:
+) -> Choice:
     race = comparison.deciding_race(caller.capturing)
     if race is None:
-        return candidate, Choice(None, f"no time under {caller.framework}'s clock is on record")
+        return Choice(None, f"no time under {caller.framework}'s clock is on record")
     measured = (
         f"the kernel took {race.tuned_us:.1f} µs and {caller.framework} {comparison.version} "
         f"{race.native_us:.1f} µs ({caller.settings})"
     )
     if not race.won:
         margin = max(MARGIN, race.noise)
-        return candidate, Choice(None, f"{measured}: no win by over {margin:.0%}", race.speedup)
+        return Choice(None, f"{measured}: no win by over {margin:.0%}", race.speedup)
     if not comparison.is_accurate(workload.dtype):
         reason = f"the kernel's error is more than twice {caller.framework}'s"
-        return candidate, Choice(None, reason, race.speedup)
-    return candidate, Choice(candidate, measured, race.speedup, race.native_us - race.tuned_us)
+        return Choice(None, reason, race.speedup)
+    return Choice(candidate, measured, race.speedup, race.native_us - race.tuned_us)
 
 
-def _explain_absence(workload: Workload, device: Device, caller: Caller, is_tuned: bool) -> str:
+def _without_record(workload: Workload, device: Device, caller: Caller, doubt: str = "") -> Choice:
     if reason := OPERATORS[workload.operator].why_untunable(workload):
-        return reason
+        return Choice(None, reason)
     stale = [
         record.staleness(device)
         for record in winners().get(str(workload), [])
         if candidate_of(record, workload, device)
     ]
-    if is_tuned:
+    if _fresh(workload, device):
         cause = f"no time is on record for {caller.framework} with {caller.settings}"
     elif stale:
         cause = f"the record is stale, {stale[0]}"
     else:
         cause = f"this workload is not tuned for {device}"
     if caller.settings.precision:
-        return f"{cause}; call tvmops.tune on these arrays, with these settings in force"
-    threads = f"OMP_NUM_THREADS={caller.settings.threads} " if caller.settings.threads else ""
-    target = "llvm" if device.kind == "cpu" else "cuda"
-    command = ["tvmops", "tune", str(workload), "--target", target, "--framework", caller.framework]
-    return f"{cause}; run: {threads}{shlex.join(command)}{' --refresh' if stale else ''}"
+        advice = "call tvmops.tune on these arrays, with these settings in force"
+    else:
+        command = tune_command(
+            [str(workload)], device.kind, caller.framework, caller.settings.threads
+        )
+        advice = f"run: {command}{' --refresh' if stale else ''}"
+    return Choice(None, cause + doubt, advice=advice)

@@ -8,6 +8,7 @@ import tvmops
 from tvmops.frameworks.framework import Array, Call, Framework, Gradients, Launcher, Runner
 from tvmops.runtime import modes
 from tvmops.runtime.launch import Launch
+from tvmops.runtime.tallies import Tally
 
 
 class Training(Protocol):
@@ -27,9 +28,9 @@ class BackwardKernel:
         call: Call,
         forward: Launch,
         backward: Launch,
-        counter: dict[str, int],
+        tally: Tally,
     ) -> None:
-        self._framework, self._call, self._counter = framework, call, counter
+        self._framework, self._call, self._tally = framework, call, tally
         self._forward = framework.launcher(call, forward)
         self._backward = framework.launcher(call, backward)
         self._known = [each.name for each in (*forward.inputs, *forward.outputs)]
@@ -43,7 +44,7 @@ class BackwardKernel:
 
     def backward(self, saved: dict[str, Array], dy: Array, needed: Sequence[bool]) -> list[Array]:
         named = saved | {"dy": dy}
-        self._counter["tuned"] += 1
+        self._tally.calls += 1
         inputs = [self._plain(named[name]) for name in self._needed]
         return self._backward(inputs, None)[: len(self._call.names)]
 

@@ -17,7 +17,7 @@ from tvmops.device import Device
 from tvmops.frameworks.framework import Arrays, Call, Runner
 from tvmops.ops import OPERATORS
 from tvmops.records import Clock, Comparison, Settings
-from tvmops.runtime import dispatch, modes
+from tvmops.runtime import dispatch, modes, tallies
 from tvmops.runtime.policy import Caller
 from tvmops.schedules.family import Candidate
 from tvmops.tuning import timing, verify
@@ -42,6 +42,10 @@ class Arena:
         self.framework, self.device = frameworks.load(framework_name), device
         self.framework.tune_itself()
         self._wait = self.framework.waiter(device)
+        has_graphs = device.kind == "cuda" and self.framework.has_graphs
+        usable: dict[Clock, object] = {"kernel": has_graphs, "queued": self._wait, "waited": True}
+        #: The most exact first.
+        self.clocks = [clock for clock, is_usable in usable.items() if is_usable]
         self.example = OPERATORS[workload.operator].example(workload)
         self.invocation = Invocation(self.framework, workload, device, self.example)
         count = timing.count_input_sets(self.invocation.operator.bytes_moved(workload), device)
@@ -70,10 +74,11 @@ class Arena:
         contenders: Mapping[str, Contender],
         seconds: float,
         min_rounds: int = timing.MIN_ROUNDS,
+        clocks: Sequence[Clock] = (),
     ) -> dict[Clock, dict[str, list[float]]]:
-        """Each contender's samples, on every clock that this framework and device have."""
+        """Each contender's samples, on these clocks or else on all."""
         samplers = {name: self._samplers(contender) for name, contender in contenders.items()}
-        clocks = list(next(iter(samplers.values())))
+        clocks = clocks or self.clocks
         return {
             clock: timing.interleave(
                 {name: own[clock] for name, own in samplers.items()},
@@ -104,7 +109,8 @@ class Arena:
         with contender.entered():
             call_and_wait()
             calls = [functools.partial(function, *arrays) for arrays in contender.sets]
-            if self.device.kind == "cuda" and (replay := self.framework.graph_timer(calls)):
+            if "kernel" in self.clocks:
+                replay = self.framework.graph_timer(calls)
                 samplers["kernel"] = timing.repeating(replay, len(calls), length)
             if wait:
                 count = _QUEUED_CALLS if queue_calls(1) < length / 4 else 2
@@ -163,4 +169,4 @@ def compare(
 
 
 def _count_kernel_calls() -> int:
-    return sum(counter["tuned"] for counter in dispatch.counters.values())
+    return sum(calls for outcome, calls in tallies.counted() if outcome.path == "tuned")

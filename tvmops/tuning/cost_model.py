@@ -63,13 +63,12 @@ class CostModel:
 
 
 def _features(workload: Workload, candidate: Candidate) -> Features:
-    family = candidate.family
     sizes = [size for shape in workload.shapes for size in shape]
     return {
-        family.name: 1,
+        candidate.family.name: 1,
         "item_bytes": ITEM_BYTES[workload.dtype],
         **dict.fromkeys([workload.operator, *map(str, workload.options)], 1),
         **{f"size_{axis}": math.log2(size) for axis, size in enumerate(sizes)},
         **candidate.fields,
-        **family.features(candidate.config, workload, candidate.device),
+        **candidate.features(workload),
     }

@@ -4,12 +4,14 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tvmops import log, parsing, schedules
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
+from tvmops.ops import OPERATORS
 from tvmops.records import Record, Settings
 from tvmops.runtime import glue, policy
 from tvmops.schedules.family import Candidate
@@ -22,6 +24,7 @@ from tvmops.workload import Workload
 
 _RACING_SHARE = 0.3  # of the budget, for play-offs and races against frameworks
 _RACE_SECONDS = (0.3, 3.0)
+_FLOPS_PER_BYTE = {"cuda": 200, "cpu": 10}  # that take about as long
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Request:
     settings: Settings | None = None  # None is each framework's own
     refresh: bool = False
     must_also_fit: Device | None = None  # narrows the space to another GPU's
+    #: If a program calls some more than once, the budget follows its time. Else shares are equal.
+    calls: Mapping[Workload, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -54,9 +59,7 @@ def default_budget(workloads: int) -> float:
 
 
 def run_tuner(request: Request, report: Reporter = lambda spent, doing: None) -> list[Outcome]:
-    # A backward kernel is raced together with its forward one, which must be tuned first.
-    workloads = [each for workload in request.workloads for each in workload.passes()]
-    request = replace(request, workloads=list(dict.fromkeys(workloads)))
+    request = _in_order(request)
     outcomes = {
         workload: Outcome(workload, failure=limits.refusal(workload, request.device))
         for workload in request.workloads
@@ -77,6 +80,26 @@ def run_tuner(request: Request, report: Reporter = lambda spent, doing: None) ->
             equipment = Equipment(request.device, builders, measurer, CostModel(), threads)
             _Run(request, equipment, peers, report).tune(measurable)
     return list(outcomes.values())
+
+
+def _in_order(request: Request) -> Request:
+    """The costliest first, in case the budget does not reach all.
+
+    A backward kernel is raced together with its forward one, which must be tuned before it.
+    """
+    is_weighted = any(calls > 1 for calls in request.calls.values())
+
+    def rough_time(workload: Workload) -> float:
+        operator, kind = OPERATORS[workload.operator], request.device.kind
+        if not is_weighted or operator.why_untunable(workload):
+            return 0
+        work = operator.bytes_moved(workload) + operator.flops(workload) / _FLOPS_PER_BYTE[kind]
+        return request.calls[workload] * work
+
+    calls: Counter[Workload] = Counter()
+    for workload in sorted(request.workloads, key=rough_time, reverse=True):
+        calls.update(dict.fromkeys(workload.passes(), request.calls.get(workload, 1)))
+    return replace(request, workloads=list(calls), calls=calls if is_weighted else {})
 
 
 def _count_threads(peers: list[FrameworkWorker], workload: Workload, device: Device) -> int:
@@ -113,10 +136,15 @@ class _Run:
         for position, (outcome, search) in enumerate(reached):
             waiting = [search for _, search in reached[position:]]
             spare = self._seconds_left() - sum(map(self._closing_seconds, waiting))
-            if not self.request.refresh:
-                deadline = time.monotonic() + spare / len(waiting)
+            if spare > 0 and not self.request.refresh:
+                share = self._weight(search) / sum(map(self._weight, waiting))
+                deadline = time.monotonic() + spare * share
                 search.explore(self._seeds(search), deadline, self._reporter(search))
             self._close(search, outcome)
+
+    def _weight(self, search: Search) -> float:
+        calls = self.request.calls
+        return calls[search.workload] * search.best_us if calls else 1
 
     def _space(self, workload: Workload) -> list[Candidate]:
         other = self.request.must_also_fit

@@ -1,0 +1,131 @@
+"""The measurements of the suite `models`. Each runs in a framework's worker."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from tvmops import api, frameworks, log
+from tvmops.bench import models
+from tvmops.bench.results import ModelRow, ShapeRow
+from tvmops.device import Device
+from tvmops.errors import TvmopsError
+from tvmops.frameworks.framework import Array, Framework
+from tvmops.records import Race
+from tvmops.runtime import dispatch, modes, policy, tallies
+from tvmops.tuning import arena, timing
+from tvmops.workload import Workload
+
+_SAMPLE_SECONDS = 0.05
+_COMPARED = 1 << 20  # elements of a result, spread over all of it
+_FLOAT32_DRIFT = 1e-4  # relative, over a whole model
+
+
+def names(framework_name: str, device: Device) -> dict[str, str]:
+    """Each model's name, with the package that it lacks here, if any."""
+    frameworks.load(framework_name)
+    found = models.of(framework_name, device)
+    return {model.name: "" if model.is_installed else model.package for model in found}
+
+
+def workloads(framework_name: str, name: str, device: Device) -> Counter[str]:
+    """What `tvmops run --record` would write for one run of the model."""
+    run = _named(framework_name, name, device).build().run
+    tallies.by_outcome.clear()
+    with mock.patch.object(tallies, "is_recording", True), _patched(modes.FALLBACK):
+        dispatch.forget()
+        run()
+    dispatch.forget()
+    return tallies.wanted(tallies.counted())
+
+
+def model_row(
+    framework_name: str, name: str, device: Device, seconds: float, with_peers: bool
+) -> ModelRow:
+    framework, model = frameworks.load(framework_name), _named(framework_name, name, device)
+    framework.tune_itself()
+    program, wait = model.build(), framework.waiter(device) or (lambda: None)
+    error, native_error, paths = _check(framework, program)
+
+    def sampler(run: Callable[[], Array], is_patched: bool = False) -> timing.Sampler:
+        sample = timing.one_by_one(lambda: (run(), wait()), _SAMPLE_SECONDS)
+
+        def in_setting() -> float:
+            with _patched(modes.AUTO) if is_patched else contextlib.nullcontext():
+                return sample()
+
+        in_setting()
+        return in_setting
+
+    def against_native(**contenders: timing.Sampler) -> dict[str, Race]:
+        samples = timing.interleave(contenders | {"native": sampler(program.run)}, seconds)
+        return {key: timing.race(samples[key], samples["native"]) for key in contenders}
+
+    compiled = with_peers and model.can_compile and framework.compiled(program.run)
+    peers = {"compiled": sampler(compiled)} if compiled else {}
+    races = against_native(auto=sampler(program.run, is_patched=True), **peers)
+    with _without_logs():
+        races |= against_native(empty_log=sampler(program.run, is_patched=True))
+    return ModelRow(name, paths["tuned"], paths["fallback"], error, native_error, races)
+
+
+def shape_row(framework_name: str, workload: Workload, device: Device, seconds: float) -> ShapeRow:
+    """Mode auto against the framework, on its most exact clock."""
+    ring = arena.Arena(framework_name, workload, device)
+    clock = ring.clocks[0]
+    caller = replace(arena.caller(framework_name, workload, device), capturing=clock == "kernel")
+    choice = policy.choose(workload, device, caller, modes.AUTO)
+    if choice.candidate:  # an eager call in mode auto might not run the graph's kernel
+        ring.error_of(ring.ours(modes.Mode("tuned", lambda *_: choice.candidate)))
+    contenders = {"auto": ring.ours(modes.AUTO), "native": ring.native()}
+    samples = ring.time(contenders, seconds, clocks=[clock])[clock]
+    race = timing.race(samples["auto"], samples["native"])
+    return ShapeRow(str(workload), clock, choice.explanation().path, race)
+
+
+def _check(framework: Framework, program: models.Program) -> tuple[float, float, Counter[str]]:
+    """Our error and the framework's, and the paths that one run's calls take."""
+
+    def values(result: Array) -> Any:
+        flat = result.reshape(-1)
+        return framework.to_numpy(flat[:: flat.shape[0] // _COMPARED | 1]).astype(np.float64)
+
+    exact, native = values(program.run_exactly()), values(program.run())
+    tallies.by_outcome.clear()
+    dispatch.forget()
+    with _patched(modes.AUTO):
+        ours = values(program.run())
+    paths: Counter[str] = Counter()
+    for outcome, calls in tallies.counted():
+        paths[outcome.path] += calls
+    error, native_error = (
+        float(f"{np.linalg.norm(each - exact) / np.linalg.norm(exact):.3g}")
+        for each in (ours, native)
+    )
+    if not error <= max(2 * native_error, _FLOAT32_DRIFT):
+        raise TvmopsError(f"wrong result: its error is {error}, and unpatched {native_error}")
+    return error, native_error, paths
+
+
+def _named(framework_name: str, name: str, device: Device) -> models.Model:
+    frameworks.load(framework_name)
+    return next(model for model in models.of(framework_name, device) if model.name == name)
+
+
+@contextlib.contextmanager
+def _patched(mode: modes.Mode) -> Iterator[None]:
+    with api.patch(), modes.using(mode):
+        yield
+
+
+def _without_logs() -> AbstractContextManager[object]:
+    hiding = contextlib.ExitStack()
+    hiding.callback(dispatch.forget)
+    hiding.enter_context(mock.patch.object(log, "paths", list))
+    dispatch.forget()
+    return hiding

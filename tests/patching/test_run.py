@@ -1,0 +1,148 @@
+"""`tvmops run`, as a user types it."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tvmops import device, frameworks, parsing
+from tvmops.worker import child_environment
+
+MANUAL = Path(__file__).parents[2] / "docs" / "programs.md"
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def tvmops(command, status=0, **environment):
+    done = subprocess.run(
+        [sys.executable, "-m", "tvmops", *shlex.split(command)],
+        env=child_environment() | environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        check=False,
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def write(source, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
+
+
+def recorded(name="shapes.txt"):
+    return {str(each): calls for each, calls in parsing.read_workloads(Path(name)).items()}
+
+
+@pytest.mark.parametrize("framework", ["torch", "mxnet"])
+def test_the_manuals_example_is_recorded_tuned_and_run(framework):
+    if framework not in frameworks.installed():
+        pytest.skip("it is not installed")
+    if framework == "torch" and device.gpus():
+        pytest.skip("the tuner's own tests cover GPUs")
+    examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    write(next(each for each in examples if each.startswith(f"import {framework}")))
+    first = tvmops("run --record shapes.txt script.py")
+    assert recorded() == {
+        "layernorm 4096x1024 float32": 20,
+        "dense 4096x1024 64x1024 float32 bias": 20,
+        "softmax 4096x64 float32": 20,
+    }
+    assert "0 of 60 calls ran tuned" in first.stderr
+    assert re.search(r"softmax 4096x64 float32 +this workload is not tuned .* 20\n", first.stderr)
+
+    threads, command = re.search(r"Next: OMP_NUM_THREADS=(\d+) tvmops (.*)", first.stderr).groups()
+    tvmops(f"{command} --budget 12s", OMP_NUM_THREADS=threads)
+    last = tvmops("run script.py")
+    assert re.search(r"layernorm 4096x1024 float32 +the kernel took", last.stderr)
+    forced = tvmops("run script.py", TVMOPS_MODE="tuned")
+    assert "60 of 60 calls ran tuned" in forced.stderr
+    assert first.stdout == last.stdout == forced.stdout
+
+
+@pytest.mark.parametrize("start", ["script.py", "-m script"])
+def test_the_script_keeps_its_arguments_its_place_and_its_status(start):
+    write("""
+        import os, sys
+        print(__name__, sys.argv[1:], os.path.samefile(sys.path[0], "."), "torch" in sys.modules)
+        sys.exit(7)
+    """)
+    done = tvmops(f"run {start} --help -m 'a b' -- --record", status=7)
+    assert done.stdout == "__main__ ['--help', '-m', 'a b', '--', '--record'] True False\n"
+    assert done.stderr == "tvmops: 0 of 0 calls ran tuned kernels.\n"
+
+
+def test_a_failure_keeps_its_traceback_its_signal_and_the_last_recording():
+    write("1 / 0")
+    write("dot 2x2 2x2 float32", "shapes.txt")
+    errors = tvmops("run --record shapes.txt script.py", status=1).stderr
+    assert errors.count('File "') == 1
+    assert "shapes.txt was not written" in errors
+    assert recorded() == {"dot 2x2 2x2 float32": 1}
+    write("import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
+    tvmops("run script.py", status=-signal.SIGTERM, TMPDIR=os.getcwd())
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("run missing.py", "missing.py: No such file"),
+        ("run --record no/folder.txt script.py", "not a writable folder"),
+        ("run --record script.py script.py", "replaces only a workload file"),
+        ("run", "Missing argument"),
+    ],
+)
+def test_wrong_usage_runs_nothing(command, cause):
+    write("print('ran')")
+    done = tvmops(command, status=2)
+    assert cause in done.stderr
+    assert (done.stdout, Path("script.py").read_text()) == ("", "print('ran')")
+
+
+def test_the_users_own_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "own").mkdir()
+    write("NAME = 'own'", "own/sitecustomize.py")
+    write("import sitecustomize; print(sitecustomize.NAME)")
+    path = os.pathsep.join([str(tmp_path / "own"), child_environment()["PYTHONPATH"]])
+    assert tvmops("run script.py", PYTHONPATH=path).stdout == "own\n"
+
+
+def test_recording_counts_backward_passes_and_children_but_no_hopeless_call():
+    pytest.importorskip("torch")
+    write("""
+        import multiprocessing, os, torch
+
+        def work():
+            torch.ones(3, 3).softmax(1)
+
+        if __name__ == "__main__":
+            for method in ("fork", "spawn"):
+                (child := multiprocessing.get_context(method).Process(target=work)).start()
+                child.join()
+            work()
+            os.chdir("/")
+            net = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.LayerNorm(6))
+            for _ in range(2):
+                net(torch.ones(5, 4)).sum().backward()
+            a = torch.ones(8, 8)
+            a.double() @ a.double(), a[::2, ::2] @ a[:4]
+    """)
+    errors = tvmops("run --record shapes.txt script.py").stderr
+    assert recorded() == {
+        "softmax 3x3 float32": 3,
+        "dense 5x4 6x4 float32 bias": 2,
+        "dot 5x6 5x4 float32 transpose_a": 2,
+        "sum 5x6 float32 axis=0": 2,
+        "layernorm 5x6 float32 backward": 2,
+    }
+    assert "there are no kernels for float64" in errors
+    assert "the kernel needs contiguous arrays" in errors

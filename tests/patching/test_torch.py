@@ -1,0 +1,316 @@
+"""PyTorch's own functions under `tvmops.patch`."""
+
+import copy
+import io
+import pickle
+
+import pytest
+
+import tvmops
+from tests.support import Front, calls, log_a_call, run_script
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+pytestmark = pytest.mark.usefixtures("no_tf32")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def front(request):
+    return Front("torch", request.param)
+
+
+def last(array):
+    return array.to(memory_format=torch.channels_last)
+
+
+def assert_same(ours, theirs, tolerance=1e-4):
+    assert (type(ours), ours.requires_grad) == (type(theirs), theirs.requires_grad)
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_stride=True)
+
+
+IMAGE, FILTERS = (2, 8, 6, 6), (8, 8, 3, 3)
+#: The call, its operands' shapes, and how its workload begins.
+SERVED = [
+    (lambda a, b: torch.mm(a, mat2=b), [(5, 7), (7, 3)], "dot 5x7 7x3"),
+    (lambda a, b: a.T.mm(b.T), [(7, 5), (3, 7)], "dot 7x5 3x7 float32 transpose_a transpose_b"),
+    (lambda a, b: a @ b, [(2, 5, 7), (7, 3)], "dot 10x7 7x3"),
+    (lambda a, b: a @ b, [(7,), (7,)], "dot 1x7 7x1"),
+    (lambda a, b: a.matmul(b), [(5, 7), (7,)], "dot 5x7 7x1"),
+    (lambda a, b: torch.matmul(a, b.mT), [(2, 3, 5, 7)] * 2, "batch_dot 6x5x7 6x5x7"),
+    (lambda a, b: torch.bmm(a, b), [(2, 5, 7), (2, 7, 3)], "batch_dot 2x5x7 2x7x3"),
+    (lambda a, b: a.bmm(b[:, ::2]), [(2, 5, 7), (2, 14, 3)], "batch_dot 2x5x7 2x7x3"),
+    (lambda c, a, b: torch.addmm(c, a, b), [(3,), (5, 7), (7, 3)], "addmm 5x7 7x3"),
+    (lambda c, a, b: c.addmm(a, b.T, beta=1.0), [(3,), (5, 7), (3, 7)], "dense 5x7 3x7"),
+    (lambda x, w, b: F.linear(x, w, bias=b), [(2, 5, 7), (3, 7), (3,)], "dense 10x7 3x7"),
+    (lambda x, w: F.linear(x, w), [(7,), (3, 7)], "dense 1x7 3x7"),
+    (lambda x, w, b: F.conv2d(x, w, b, [2, 1], 1), [IMAGE, FILTERS, (8,)], "conv2d 2x8x6x6"),
+    (lambda x, w: torch.conv2d(x, w, padding="same"), [IMAGE, FILTERS], "conv2d 2x8x6x6"),
+    (lambda x, w: F.conv2d(last(x), w, padding="valid"), [IMAGE, FILTERS], "conv2d 2x8x6x6"),
+    (lambda x, w: F.conv2d(x, last(w), dilation=2), [IMAGE, FILTERS], "conv2d 2x8x6x6"),
+    (lambda x, w: F.conv2d(last(x)[:, :4], w), [IMAGE, (8, 4, 1, 1)], "conv2d 2x4x6x6"),
+    (lambda x, w: F.conv2d(last(x), w, groups=8), [IMAGE, (8, 1, 3, 3)], "conv2d 2x8x6x6"),
+    (lambda x: torch.softmax(x, dim=1), [(3, 5, 7)], "softmax 3x5x7"),
+    (lambda x: x.T.softmax(-1, torch.float32), [(5, 7)], "softmax 7x5"),
+    (lambda x: F.softmax(last(x), 1), [IMAGE], "softmax 2x8x36"),
+    (lambda x, g, b: F.layer_norm(x, (7,), g, b), [(3, 5, 7), (7,), (7,)], "layernorm 15x7"),
+    (lambda x, g: F.layer_norm(x, [5, 7], g, eps=0.5), [(3, 5, 7), (5, 7)], "layernorm 3x35"),
+    (lambda x: torch.layer_norm(last(x), [6]), [IMAGE], "layernorm 96x6"),
+    (lambda x, g, b: F.group_norm(x, 4, g, b), [IMAGE, (8,), (8,)], "groupnorm 2x8x6x6"),
+    (lambda x: torch.group_norm(last(x), 2, eps=0.5), [IMAGE], "groupnorm 2x8x6x6"),
+]
+
+
+@pytest.mark.parametrize(("function", "shapes", "workload"), SERVED)
+def test_a_kernel_gives_pytorchs_result_strides_and_gradients(front, function, shapes, workload):
+    arrays = [front.random(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
+    theirs = function(*arrays)
+    with tvmops.patch(), tvmops.mode("tuned"):
+        ours = function(*arrays)
+        with torch.inference_mode():
+            assert_same(function(*arrays), theirs.detach())
+    ((name, paths),) = tvmops.stats().items()
+    assert name.startswith(workload)
+    assert paths == {"tuned": 2, "fallback": 0}
+    assert_same(ours, theirs)
+    dy = torch.randn_like(theirs)
+    gradients = (torch.autograd.grad(each, arrays, dy) for each in (ours, theirs))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: a @ b, [(2, 1, 5, 7), (3, 7, 3)]),
+        (lambda a, b: a @ b, [(5, 7), (2, 7, 3)]),
+        (lambda a: a.double() @ a.double(), [(5, 5)]),
+        (lambda a: (a * 1j).mm(a * 1j), [(5, 5)]),
+        (lambda a, b: a @ b, [(5, 0), (0, 3)]),
+        (lambda a: torch.mm(a.to_sparse(), a), [(5, 5)]),
+        (lambda a: F.linear(a, a.to_sparse_csr()), [(5, 5)]),
+        (lambda a: torch.mm(a, a, out=a.new_empty(0)), [(5, 5)]),
+        (lambda a: torch.addmm(a, a, a), [(5, 5)]),
+        (lambda a: torch.addmm(a[0, :1], a, a), [(5, 5)]),
+        (lambda a: torch.addmm(a[0], a, a, alpha=2), [(5, 5)]),
+        (lambda a: F.linear(a, a[0]), [(5, 5)]),
+        (lambda x, w: F.conv2d(x[0], w), [IMAGE, FILTERS]),
+        (lambda x, w: F.conv2d(x, w, padding="same"), [IMAGE, (8, 8, 2, 2)]),
+        (lambda x, w: F.conv2d(last(x), last(w)), [(2, 1, 6, 6), (8, 1, 3, 3)]),
+        (lambda x: x.softmax(0, torch.float64), [(5, 5)]),
+        (lambda x: x.sum().softmax(0), [(5, 5)]),
+        (lambda x: torch.vmap(torch.mm)(x, x), [(2, 5, 5)]),
+        (lambda x: torch.nested.nested_tensor([x, x[1:]]).softmax(-1).unbind()[1], [(5, 5)]),
+    ],
+)
+def test_anything_else_passes_through(front, function, shapes):
+    arrays = [front.random(*shape) for shape in shapes]
+    with tvmops.patch(), tvmops.mode("tuned"):
+        results = function(*arrays), function(*arrays)
+    assert (calls("tuned"), calls("fallback")) == (0, 2)
+    for result in results:
+        assert_same(result, function(*arrays), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: a @ a,
+        lambda a: torch.mm(a[None], a.T),
+        lambda a: torch.bmm(a, a.T),
+        lambda a: a.mm(a.T.half()),
+        lambda a: a @ 3,
+        lambda a: a.softmax(),
+        lambda a: a.softmax(2),
+        lambda a: F.layer_norm(a, [2]),
+        lambda a: torch.group_norm(a, 2),
+        lambda a: F.conv2d(a[None, None], a[None, None], stride=2, padding="same"),
+    ],
+)
+def test_a_wrong_call_gets_pytorchs_own_error(function):
+    with pytest.raises((IndexError, RuntimeError, TypeError)) as theirs:
+        function(torch.ones(2, 3))
+    with tvmops.patch(), tvmops.mode("tuned"), pytest.raises(theirs.type) as ours:
+        function(torch.ones(2, 3))
+    assert str(ours.value) == str(theirs.value)
+
+
+def test_auto_goes_by_the_log_and_counts_each_call_once(front):
+    a, b = front.random(8, 8), front.random(800, 8)
+    log_a_call(tvmops.dot, (a, a), {})
+    with tvmops.patch():
+        assert_same(a @ a, torch.einsum("ij,jk", a, a))
+        torch.mm(b, a)
+        tvmops.dot(b, a)
+    assert list(tvmops.stats().values()) == [
+        {"tuned": 1, "fallback": 0},
+        {"tuned": 0, "fallback": 2},
+    ]
+
+
+def test_undoing_the_last_patch_leaves_no_trace():
+    holders = torch, torch.Tensor, F
+    before = [{name: id(value) for name, value in vars(each).items()} for each in holders]
+    with tvmops.patch():
+        inner, kept, add = tvmops.patch(), torch.mm, torch.add
+        inner.undo()
+        inner.undo()
+        torch.mm(torch.ones(2, 2), torch.ones(2, 2))
+    kept(torch.ones(2, 2), torch.ones(2, 2))
+    assert calls("fallback") == 1
+    assert add is torch.add
+    for holder, ids in zip(holders, before, strict=True):
+        assert {name: id(getattr(holder, "__dict__")[name]) for name in ids} == ids  # noqa: B009
+    assert "mm" not in vars(torch.Tensor)
+
+
+def test_a_subclass_recognises_the_function_in_every_way():
+    table, seen = {torch.mm: "before", F.linear: "before"}, []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    a = torch.ones(2, 2).as_subclass(Watched)
+    with tvmops.patch(), tvmops.mode("tuned"):
+        results = torch.mm(a, a), F.linear(a, a), a.softmax(0)
+        assert [id(each) for each in seen] == [id(torch.mm), id(F.linear), id(torch.Tensor.softmax)]
+    assert [table.get(each) for each in seen] == ["before", "before", None]
+    assert all(type(each) is Watched for each in results)
+
+
+def test_a_default_device_does_not_hide_calls(front):
+    a = front.random(5, 5)
+    with tvmops.patch(), tvmops.mode("tuned"), torch.device(a.device):
+        torch.mm(a, a) @ a
+    assert (calls("tuned"), calls("fallback")) == (2, 0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.groups = nn.Conv2d(4, 8, 3, padding=1), nn.GroupNorm(2, 8)
+        self.norm, self.linear = nn.LayerNorm(8), nn.Linear(8, 8)
+        self.activate = torch.softmax
+
+    def forward(self, x):
+        tokens = self.norm(F.silu(self.groups(self.conv(x))).flatten(2).mT.contiguous())
+        return self.linear(self.activate(tokens @ tokens.mT, -1).bmm(tokens)).mean(1)
+
+
+@pytest.fixture
+def net_and_input(front):
+    torch.manual_seed(0)
+    x = front.random(6, 4, 4, 4)
+    return Net().to(x.device), x
+
+
+def test_training_follows_the_same_losses(net_and_input):
+    def losses(net, x):
+        optimizer, labels = (
+            torch.optim.Adam(net.parameters(), 0.01),
+            torch.arange(6, device=x.device),
+        )
+        for _ in range(50):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(net(x), labels)).backward()
+            optimizer.step()
+            yield loss.item()
+
+    theirs = list(losses(*copy.deepcopy(net_and_input)))
+    with tvmops.patch(), tvmops.mode("tuned"):
+        ours = list(losses(*copy.deepcopy(net_and_input)))
+    assert ours == pytest.approx(theirs, rel=2e-3)
+    assert ours[-1] < ours[0] / 4
+    assert calls("fallback") == 0
+    assert tvmops.stats()["layernorm 96x8 float32 backward"]["tuned"] == 50
+
+
+def test_autocast_runs_kernels_in_its_dtypes(net_and_input):
+    net, x = net_and_input
+
+    def step():
+        with torch.autocast(x.device.type, torch.bfloat16):
+            result = net(x)
+        return result, *torch.autograd.grad(result.square().sum(), net.conv.weight)
+
+    theirs = step()
+    with tvmops.patch(), tvmops.mode("tuned"):
+        ours = step()
+    assert_same(ours[0], theirs[0], tolerance=0.03)
+    assert (ours[1] - theirs[1]).norm() < 0.05 * theirs[1].norm()
+    assert tvmops.stats()["dense 96x8 8x8 bfloat16 bias"] == {"tuned": 1, "fallback": 0}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_and_compilers_see_pytorchs_operators(net_and_input):
+    (net, x), expected = net_and_input, net_and_input[0](net_and_input[1])
+    rows = {"x": {0: torch.export.Dim("rows")}}
+    torch.compiler.reset()
+    with tvmops.patch(), tvmops.mode("tuned"):
+        net = copy.deepcopy(net)
+        others = [
+            torch.jit.script(net),
+            torch.jit.trace(net, x, check_trace=False),
+            torch.export.export(net, (x,), dynamic_shapes=rows).module(),
+            torch.compile(net, fullgraph=True, backend="aot_eager"),
+        ]
+        for other in others:
+            assert_same(other(x), expected)
+        assert calls("tuned") == 0
+        assert_same(pickle.loads(pickle.dumps(torch.fx.symbolic_trace(net)))(x), expected)
+
+
+def test_a_model_saved_under_the_patch_loads_without_tvmops(tmp_path):
+    with tvmops.patch(), tvmops.mode("tuned"):
+        net = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+        net.functions = [torch.softmax, F.linear, torch.Tensor.mm]
+        expected = net(torch.ones(1, 4))
+        torch.save(net, saved := io.BytesIO())
+    assert b"tvmops" not in saved.getvalue()
+    torch.testing.assert_close(
+        torch.load(io.BytesIO(saved.getvalue()), weights_only=False)(torch.ones(1, 4)), expected
+    )
+
+
+def test_forked_data_loaders_run_kernels_and_the_patch_imports_no_framework():
+    run_script("""
+        import sys, tvmops
+        with tvmops.patch(), tvmops.mode("tuned"):
+            assert "torch" not in sys.modules and "mxnet" not in sys.modules
+            import torch
+
+            def square(batch):
+                a = torch.full((256, 256), float(batch[0]))
+                return (a @ a)[0, 0].item(), tvmops.stats()["dot 256x256 256x256 float32"]["tuned"]
+
+            assert square([1]) == (256, 1)
+            loader = torch.utils.data.DataLoader(
+                [1, 2, 3, 4], num_workers=2, collate_fn=square, multiprocessing_context="fork"
+            )
+            assert list(map(tuple, loader)) == [(256, 1), (1024, 1), (2304, 2), (4096, 2)]
+    """)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("front", ["cuda"], indirect=True)
+def test_a_model_on_a_side_stream_and_in_a_graph(net_and_input):
+    net, x = net_and_input
+    late = torch.zeros_like(x)
+    with tvmops.patch(), tvmops.mode("tuned"), torch.no_grad():
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            net(late)
+            torch.cuda.synchronize()
+            torch.cuda._sleep(400_000_000)
+            on_the_side = net(late.copy_(x))
+            assert not stream.query(), "a call waited for the GPU"
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = net(late)
+    late.neg_()
+    graph.replay()
+    assert (calls("tuned"), calls("fallback")) == (18, 0)
+    assert_same(on_the_side, net(x).detach())
+    assert_same(captured, net(-x).detach())

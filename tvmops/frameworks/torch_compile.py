@@ -1,0 +1,110 @@
+"""The tvmops functions under torch.compile.
+
+A call that a kernel serves becomes a custom operator. Any other becomes PyTorch's own operators,
+which the compiler can fuse.
+"""
+
+import ast
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tvmops import device, frameworks
+from tvmops.frameworks import torch_autograd, torch_operators, torch_precision
+from tvmops.frameworks.framework import Array, Call, Runner
+from tvmops.ops import OPERATORS
+from tvmops.records import Settings
+from tvmops.runtime import dispatch, modes, policy, tallies
+from tvmops.workload import ITEM_BYTES
+
+_read_options = functools.lru_cache(ast.literal_eval)
+
+
+def traced_runner(name: str, options: tuple[Any, ...]) -> Runner:
+    """TorchDynamo traces this."""
+
+    def run(*arrays: Array, out: Array = None) -> Array:
+        if not isinstance(arrays[0], torch.Tensor):
+            return _outside_the_graph(name, options, arrays, out)
+        mode = modes.thread.mode  # reading it makes another mode compile the graph again
+        result = _lower(name, mode.name if mode else "", options, *arrays)
+        return result if out is None else out.copy_(result)
+
+    return run
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_the_graph(name: str, options: Any, arrays: Any, out: Array) -> Array:
+    run = dispatch.runner(OPERATORS[name], arrays, options, out)
+    return run(*arrays) if out is None else run(*arrays, out=out)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _lower(name: str, _mode: str, options: tuple[Any, ...], *arrays: Array) -> Array:
+    options = tuple(map(_constant, options))
+    call = _describe(name, arrays, options)
+    if _wants_kernel(call, arrays):
+        return getattr(torch.ops.tvmops, name)(list(arrays), repr(options))
+    return torch_operators.native(call)(*arrays)
+
+
+def _wants_kernel(call: Call, arrays: Sequence[Array]) -> bool:
+    """If so, the custom operator still dispatches each call when it runs."""
+    mode, adapter = modes.current(), frameworks.load("torch")
+    if (
+        mode is modes.FALLBACK
+        or call.dtype not in ITEM_BYTES
+        or call.kind not in ("cpu", "cuda")
+        or torch.compiler.is_exporting()  # its file must load without tvmops
+        or torch._C._are_functorch_transforms_active()
+        or (adapter.casts_operands(call.kind) and torch_precision.autocast_changes(call))
+    ):
+        return False
+    if mode is not modes.AUTO:
+        return True
+    assert call.workload
+    in_training = call.operator.in_training(call.workload)
+    if adapter.needs_gradient(tuple(arrays)) and in_training != call.workload:
+        return False  # PyTorch's backward pass would have to repeat part of the forward one
+    settings = Settings(*adapter.conditions(call)[:2])
+    where, caller = device.find(call.kind, call.index), policy.Caller(adapter.name, settings)
+    return tallies.is_recording or bool(policy.choose(call.workload, where, caller, mode).candidate)
+
+
+def _constant(option: Any) -> Any:
+    """The compiler makes a symbol of a number that it has seen change."""
+    if isinstance(option, tuple | list):
+        return tuple(map(_constant, option))
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return kinds[type(option)](option) if type(option) in kinds else option
+
+
+def _describe(name: str, arrays: Sequence[Array], options: tuple[Any, ...]) -> Call:
+    return frameworks.describe_call(OPERATORS[name], tuple(arrays), options, None)[1]
+
+
+def _define(name: str) -> None:
+    def run(arrays: list[torch.Tensor], options: str) -> torch.Tensor:
+        result: torch.Tensor = _outside_the_graph(name, _read_options(options), arrays, None)
+        return result
+
+    def outline(arrays: list[Array], options: str) -> Array:
+        return torch_operators.native(_describe(name, arrays, _read_options(options)))(*arrays)
+
+    def save(ctx: Any, inputs: tuple[list[Array], str], output: Array) -> None:
+        ctx.save_for_backward(*inputs[0])
+        ctx.options = _read_options(inputs[1])
+
+    def backward(ctx: Any, dy: Array) -> tuple[list[Array], None]:
+        call = _describe(name, arrays := ctx.saved_tensors, ctx.options)
+        return torch_autograd.by_pytorch(call, dict(zip(call.names, arrays, strict=True)), dy), None
+
+    operator = torch.library.custom_op(f"tvmops::{name}", run, mutates_args=())
+    operator.register_fake(outline)
+    operator.register_autograd(backward, setup_context=save)
+
+
+for _name in OPERATORS:
+    _define(_name)

@@ -1,0 +1,84 @@
+"""Standing in for PyTorch's functions and methods."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.jit import _builtins
+
+from tvmops.patching import requests, torch_requests
+from tvmops.patching.stand_in import StandIn
+
+_C: Any = torch._C
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_BOTH = ("torch", "torch.Tensor")
+#: The functions of `torch.nn.functional` that are written in Python call these.
+_PLACES: dict[str, tuple[Callable[..., requests.Request | str], tuple[str, ...]]] = {
+    "matmul": (torch_requests.matmul, _BOTH),
+    "__matmul__": (torch_requests.matmul, ("torch.Tensor",)),
+    "mm": (torch_requests.mm, _BOTH),
+    "addmm": (torch_requests.addmm, _BOTH),
+    "bmm": (torch_requests.bmm, _BOTH),
+    "linear": (torch_requests.linear, ("torch.nn.functional",)),
+    "conv2d": (torch_requests.conv2d, ("torch", "torch.nn.functional")),
+    "softmax": (torch_requests.softmax, _BOTH),
+    "layer_norm": (torch_requests.layer_norm, ("torch",)),
+    "group_norm": (torch_requests.group_norm, ("torch",)),
+}
+
+
+class _Function(StandIn):
+    def __init__(self, place: str, translate: Callable[..., requests.Request | str]) -> None:
+        super().__init__(place)
+        self._translate, self._is_method = translate, place.startswith("torch.Tensor.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self.is_active:
+            return self.own(*args, **kwargs)
+        given = (*args, *kwargs.values()) if kwargs else args
+        if _C._has_torch_function(given):
+            # A handler compares its function with the attribute. A method looks that up itself.
+            if self._is_method:
+                return self.own(*args, **kwargs)
+            return torch.overrides.handle_torch_function(self, given, *args, **kwargs)
+        result = requests.serve(self.place, self._request(given, args, kwargs))
+        return self.own(*args, **kwargs) if result is None else result
+
+    def _request(self, given: Any, args: Any, kwargs: Any) -> requests.Request | str:
+        if (
+            _C._is_tracing()
+            or _C._len_torch_dispatch_stack()
+            or _C._are_functorch_transforms_active()
+        ):
+            return "the call is being traced or transformed"
+        for each in given:
+            if type(each) not in _PLAIN_TYPES and isinstance(each, torch.Tensor):
+                return "a tensor is of a subclass with its own operators"
+        try:
+            request = self._translate(*args, **kwargs)
+            if _C._is_any_autocast_enabled() and not isinstance(request, str):
+                torch_requests.follow_autocast(request)
+        except (AttributeError, RuntimeError, TypeError):  # no tensor, a sparse one, or `out`
+            return "its arguments are unusual"
+        return request
+
+
+def install(undoing: ExitStack) -> None:
+    for function in _stand_ins():
+        function.install(undoing)
+
+
+@functools.cache
+def _stand_ins() -> list[StandIn]:
+    """They last, because TorchScript knows functions by their addresses."""
+    functions: list[StandIn] = [
+        _Function(f"{holder}.{name}", translate)
+        for name, (translate, holders) in _PLACES.items()
+        for holder in holders
+    ]
+    for function in functions:
+        if operator := _builtins._find_builtin(function.own):
+            _builtins._register_builtin(function, operator)
+    return functions

@@ -1,0 +1,52 @@
+"""Inside each process of `tvmops run`: patch at the start, and hand in the tallies at the end."""
+
+import atexit
+import collections
+import contextlib
+import multiprocessing.util
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from tvmops import patching
+from tvmops.running import VARIABLE, Run
+from tvmops.runtime import tallies
+from tvmops.runtime.tallies import Outcome
+
+
+def begin() -> None:
+    run = msgspec.json.decode(os.environ[VARIABLE], type=Run)
+    tallies.is_recording = bool(run.record)
+    patching.Patch()
+    atexit.register(_end, run)
+    # multiprocessing's forked children, such as a data loader's, skip atexit.
+    multiprocessing.util.register_after_fork(
+        _end, lambda end: multiprocessing.util.Finalize(None, end, (run,), exitpriority=0)
+    )
+
+
+def _end(run: Run) -> None:
+    counted = tallies.counted()
+    tallies.by_outcome.clear()
+    if os.getpid() == run.process:
+        _report(run, counted)
+    elif counted:
+        with contextlib.suppress(FileNotFoundError):  # the first process has ended
+            draft = Path(run.folder, str(uuid.uuid4()))
+            draft.write_bytes(msgspec.json.encode(counted))
+            draft.rename(draft.with_suffix(".json"))
+
+
+def _report(run: Run, counted: list[tuple[Outcome, int]]) -> None:
+    from tvmops.running import summary  # rich would slow every start
+
+    for path in Path(run.folder).glob("*.json"):
+        counted += msgspec.json.decode(path.read_bytes(), type=list[tuple[Outcome, int]])
+    shutil.rmtree(run.folder, ignore_errors=True)
+    totals: collections.Counter[Outcome] = collections.Counter()
+    for outcome, calls in counted:
+        totals[outcome] += calls
+    summary.show(totals, Path(os.fsdecode(run.record)) if run.record else None)

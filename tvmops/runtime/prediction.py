@@ -1,0 +1,116 @@
+"""Whether a kernel that won on neighbouring workloads will win on one that nobody tuned."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from tvmops import parsing
+from tvmops.ops import OPERATORS
+from tvmops.schedules.family import Candidate
+from tvmops.workload import ITEM_BYTES, Workload
+
+# Distances are Euclidean, in doublings of the operator's extents.
+_REACH = 2.5  # of any record
+_WITNESS_RANGE = 0.75  # beyond the nearest record, within which all must agree
+_MOST_DONORS = 3
+_MARGIN, _MARGIN_PER_DOUBLING = 1.03, 0.04
+
+
+class Evidence(NamedTuple):
+    """A neighbour's race, on the caller's clock."""
+
+    distance: float
+    workload: Workload
+    kernel: Candidate
+    speedup: float
+    saved_us: float
+    won: bool
+
+
+class Prediction(NamedTuple):
+    kernel: Candidate | None
+    reason: str
+    saved_us: float = 0
+
+
+class Neighbourhood:
+    """The logged workloads, by what a prediction needs to be equal."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._unread: dict[str, list[str]] = defaultdict(list)
+        for text in texts:
+            self._unread[text.partition(" ")[0]].append(text)
+        self._kinds: dict[str, dict[Hashable, list[tuple[Sequence[float], Workload]]]] = {}
+
+    def around(self, workload: Workload) -> list[tuple[float, Workload]]:
+        """The others within reach, each after its distance, the nearest first."""
+        kinds = self._of_operator(workload.operator)
+        if not kinds or OPERATORS[workload.operator].why_untunable(workload):
+            return []
+        here = _position(workload)
+        apart = ((math.dist(here, there), each) for there, each in kinds.get(_kind(workload), ()))
+        near = [pair for pair in apart if pair[0] <= _REACH and pair[1] != workload]
+        return sorted(near, key=lambda pair: pair[0])
+
+    def _of_operator(self, name: str) -> dict[Hashable, list[tuple[Sequence[float], Workload]]]:
+        if name not in self._kinds:
+            kinds = defaultdict(list)
+            for workload in map(parsing.parse_workload, self._unread[name]):
+                if not OPERATORS[name].why_untunable(workload):
+                    kinds[_kind(workload)].append((_position(workload), workload))
+            self._kinds[name] = kinds
+        return self._kinds[name]
+
+
+def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
+    """`evidence` has the nearest first."""
+    witnesses = [
+        each for each in evidence if each.distance <= evidence[0].distance + _WITNESS_RANGE
+    ]
+    if loser := next((each for each in witnesses if not each.won), None):
+        return Prediction(None, f"the kernel did not win on its neighbour {_cite(loser)}")
+    able = (each for each in evidence if each.won and each.kernel.serves(workload))
+    donors = list(itertools.islice(able, _MOST_DONORS))
+    if not donors:
+        return Prediction(None, "no neighbour's kernel can run it")
+
+    floor = min(each.speedup for each in witnesses)
+
+    def clearance(donor: Evidence) -> float:
+        expected = min(floor, donor.speedup) * _fit(donor, workload)
+        return expected - _MARGIN - _MARGIN_PER_DOUBLING * donor.distance
+
+    best, donor = max(((clearance(each), each) for each in donors), key=lambda pair: pair[0])
+    if best <= 0:
+        return Prediction(None, f"the win on its neighbour {_cite(donor)} is too small to carry")
+    sources = ", ".join(map(_cite, dict.fromkeys([donor, *witnesses[:3]])))
+    operator = OPERATORS[workload.operator]
+    scale = operator.flops(workload) / (operator.flops(donor.workload) or 1)
+    return Prediction(donor.kernel, f"predicted from {sources}", donor.saved_us * min(1, scale))
+
+
+def _fit(donor: Evidence, workload: Workload) -> float:
+    """How much of its speed a kernel keeps on sizes that fill its tiles less well."""
+    there, here = (
+        donor.kernel.features(each).get("useful_share", 1) for each in (donor.workload, workload)
+    )
+    # Idle threads leave their share of the memory's speed to the others.
+    exponent = 0.5 if OPERATORS[workload.operator].is_memory_bound else 1
+    return float(min(1, here / there) ** exponent)
+
+
+def _cite(evidence: Evidence) -> str:
+    return f"'{evidence.workload}' ({evidence.speedup:.2f}x)"
+
+
+def _kind(workload: Workload) -> Hashable:
+    """The definition holds the dtype and the options."""
+    operator = OPERATORS[workload.operator]
+    aligned = (run * ITEM_BYTES[workload.dtype] % 16 == 0 for run in operator.runs(workload))
+    return operator.definition(workload), *aligned
+
+
+def _position(workload: Workload) -> Sequence[float]:
+    return [math.log2(extent) for extent in OPERATORS[workload.operator].extents(workload)]
