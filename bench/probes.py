@@ -46,7 +46,9 @@ def rows(
 
     call = ring.invocation
     with modes.using(modes.AUTO):
-        choose = functools.partial(dispatch.runner, call.operator, call.arrays, call.options, None)
+        choose = functools.partial(
+            dispatch.route_of, call.operator, call.arrays, call.options, None
+        )
         overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=25)) / _BURST
 
     eager, results = arena.caller(framework_name, workload, device), []

@@ -35,27 +35,26 @@ def dot(
     `transpose_a` first moves a's first axis last, and `transpose_b` b's last axis first. The result
     is the same kind of array as the operands. `out` may overlap them.
     """
-    run = dispatch.runner(DOT, (a, b), (transpose_a, transpose_b), out)
-    result: A = run(a, b) if out is None else run(a, b, out=out)
+    result: A = dispatch.run(DOT, (a, b), (transpose_a, transpose_b), out)
     return result
 
 
 def batch_dot(a: A, b: A, *, transpose_a: bool = False, transpose_b: bool = False) -> A:
     """Multiply the matrices in a's last two axes by those in b's. The other axes must be equal."""
-    result: A = dispatch.runner(BATCH_DOT, (a, b), (transpose_a, transpose_b), None)(a, b)
+    result: A = dispatch.run(BATCH_DOT, (a, b), (transpose_a, transpose_b))
     return result
 
 
 def dense(x: A, weight: A, bias: A | None = None, *, activation: str | None = None) -> A:
     """`activation(x @ weight.T + bias)`, where `weight` has a row for each output."""
     arrays = (x, weight) if bias is None else (x, weight, bias)
-    result: A = dispatch.runner(DENSE, arrays, (bias is not None, activation), None)(*arrays)
+    result: A = dispatch.run(DENSE, arrays, (bias is not None, activation))
     return result
 
 
 def addmm(a: A, b: A, bias: A) -> A:
     """Private: what the tuner and the benchmarks call in place of PyTorch's patched `addmm`."""
-    result: A = dispatch.runner(ADDMM, (a, b, bias), (True,), None)(a, b, bias)
+    result: A = dispatch.run(ADDMM, (a, b, bias), (True,))
     return result
 
 
@@ -80,13 +79,13 @@ def conv2d(
     if list in map(type, pairs):  # which could be no key of the dispatcher's table
         pairs = tuple(tuple(each) if isinstance(each, list) else each for each in pairs)
     options = bias is not None, *pairs, groups, layout, activation
-    result: A = dispatch.runner(CONV2D, arrays, options, None)(*arrays)
+    result: A = dispatch.run(CONV2D, arrays, options)
     return result
 
 
 def softmax(x: A, axis: int = -1, *, temperature: float | None = None) -> A:
     """`exp(x / temperature)`, scaled to sum to one along the axis."""
-    result: A = dispatch.runner(SOFTMAX, (x,), (axis, temperature), None)(x)
+    result: A = dispatch.run(SOFTMAX, (x,), (axis, temperature))
     return result
 
 
@@ -96,7 +95,7 @@ def layernorm(
     """Normalise along the axis, then multiply by `gamma` and add `beta`, which are as long."""
     arrays = _given(x, gamma, beta)
     options = gamma is not None, beta is not None, axis, eps
-    result: A = dispatch.runner(LAYERNORM, arrays, options, None)(*arrays)
+    result: A = dispatch.run(LAYERNORM, arrays, options)
     return result
 
 
@@ -117,33 +116,31 @@ def groupnorm(
     """
     arrays = _given(x, gamma, beta)
     options = num_groups, gamma is not None, beta is not None, eps, layout, activation
-    result: A = dispatch.runner(GROUPNORM, arrays, options, None)(*arrays)
+    result: A = dispatch.run(GROUPNORM, arrays, options)
     return result
 
 
 def add(a: A, b: A, *, out: A | None = None) -> A:
     """`a + b`, with broadcasting. `out` may overlap them."""
-    run = dispatch.runner(ADD, (a, b), (), out)
-    result: A = run(a, b) if out is None else run(a, b, out=out)
+    result: A = dispatch.run(ADD, (a, b), (), out)
     return result
 
 
 def mul(a: A, b: A, *, out: A | None = None) -> A:
     """`a * b`, with broadcasting. `out` may overlap them."""
-    run = dispatch.runner(MUL, (a, b), (), out)
-    result: A = run(a, b) if out is None else run(a, b, out=out)
+    result: A = dispatch.run(MUL, (a, b), (), out)
     return result
 
 
 def copy(x: A) -> A:
     """A new array with the same elements."""
-    result: A = dispatch.runner(COPY, (x,), (), None)(x)
+    result: A = dispatch.run(COPY, (x,), ())
     return result
 
 
 def sum(x: A, axis: int | tuple[int, ...] | None = None) -> A:
     """The sum over these axes, or over all. Half precision is summed in float32."""
-    result: A = dispatch.runner(SUM, (x,), (axis,), None)(x)
+    result: A = dispatch.run(SUM, (x,), (axis,))
     return result
 
 

@@ -254,9 +254,10 @@ def test_tracers_and_compilers_see_pytorchs_operators(net_and_input):
         others = [
             torch.jit.script(net),
             torch.jit.trace(net, x, check_trace=False),
-            torch.export.export(net, (x,), dynamic_shapes=rows).module(),
             torch.compile(net, fullgraph=True, backend="aot_eager"),
         ]
+        if x.is_cpu:  # export refuses the cuDNN setting of `no_tf32`
+            others.append(torch.export.export(net, (x,), dynamic_shapes=rows).module())
         for other in others:
             assert_same(other(x), expected)
         assert calls("tuned") == 0

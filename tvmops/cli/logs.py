@@ -16,7 +16,8 @@ from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.records import Record
 from tvmops.runtime import glue, policy
-from tvmops.tuning.pools import Builders
+from tvmops.tuning import arena
+from tvmops.tuning.pools import Builders, framework_workers
 
 
 @click.group(invoke_without_command=True)
@@ -65,6 +66,9 @@ def build() -> None:
         if (candidate := policy.candidate_of(record, workload, device))
     }
     glue.build()
+    with framework_workers(devices.cpu()) as workers:
+        for worker in workers:
+            worker.run(arena.build_glue)
     with contextlib.closing(Builders(len(candidates))) as builders, common.progress_bar() as report:
         for done, binary in enumerate(list(map(builders.build, candidates))):
             report(done / len(candidates), "compiling")

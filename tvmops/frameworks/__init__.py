@@ -26,7 +26,7 @@ def load(name: str) -> Framework:
     return adapter
 
 
-def learn(array: Array) -> Framework:
+def meet(array: Array) -> Framework:
     """The adapter of a type that `by_type` lacks."""
     return by_type.setdefault(type(array), _owner("the first operand", array))
 

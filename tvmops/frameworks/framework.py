@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tvmops.runtime.launch import Launch
+    from tvmops.runtime.plan import Route
     from tvmops.runtime.training import Training
 
 Array = Any
@@ -81,6 +82,8 @@ class Framework(ABC):
     has_graphs = False  # CUDA graphs that a caller can capture
     #: What a node written in Python adds to an eager training step.
     node_us = math.inf
+    #: From an operator, arrays and options, the result if a call like it was learned; else None.
+    recall: Callable[[Operator, Arrays, tuple[Any, ...]], Array] | None = None
 
     @abstractmethod
     def conditions(self, call: Call) -> Conditions: ...
@@ -113,6 +116,12 @@ class Framework(ABC):
 
     @abstractmethod
     def launcher(self, call: Call, launch: Launch) -> Launcher: ...
+
+    def learn(self, route: Route, arrays: Arrays, options: tuple[Any, ...], result: Array) -> None:  # noqa: B027
+        """Teach `recall` what this call did."""
+
+    def build_glue(self) -> None:  # noqa: B027
+        """Compile now what a first call would."""
 
     def differentiable(self, call: Call, training: Training) -> Runner:
         """Runs the forward kernel, and has the framework's autograd run the backward pass."""

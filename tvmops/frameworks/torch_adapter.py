@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
 from tvmops.device import Device
-from tvmops.frameworks import torch_autograd, torch_operators, torch_precision
+from tvmops.frameworks import torch_autograd, torch_operators, torch_precision, torch_recall
 from tvmops.frameworks.framework import (
     Array,
     Arrays,
@@ -27,6 +27,7 @@ from tvmops.frameworks.framework import (
 
 if TYPE_CHECKING:
     from tvmops.runtime.launch import Launch
+    from tvmops.runtime.plan import Route
     from tvmops.runtime.training import Training
 
 # The public forms of these cost microseconds each. PyTorch's own compiled code calls the same.
@@ -44,7 +45,7 @@ class Torch(Framework):
     node_us = 100
 
     def conditions(self, call: Call) -> Conditions:
-        precision = "" if call.operator.is_memory_bound else torch_precision.current(call)
+        precision = torch_precision.current(call)
         if call.kind == "cuda":
             return 0, precision, _C._cuda_isCurrentStreamCapturing()
         return torch.get_num_threads(), precision, False
@@ -120,6 +121,15 @@ class Torch(Framework):
             return outputs
 
         return run
+
+    def learn(self, route: Route, arrays: Arrays, options: tuple[Any, ...], result: Array) -> None:
+        if native := torch_recall.module():
+            self.recall = native.recall
+            if lesson := torch_recall.lesson_of(route, route.run, arrays, result):
+                native.learn(route.call.operator, arrays, options, lesson)
+
+    def build_glue(self) -> None:
+        torch_recall.module()
 
     def differentiable(self, call: Call, training: Training) -> Runner:
         return torch_autograd.differentiable(call, training)

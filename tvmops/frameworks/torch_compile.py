@@ -13,7 +13,7 @@ import torch
 
 from tvmops import device, frameworks
 from tvmops.frameworks import torch_autograd, torch_operators, torch_precision
-from tvmops.frameworks.framework import Array, Call, Runner
+from tvmops.frameworks.framework import Array, Arrays, Call
 from tvmops.ops import OPERATORS
 from tvmops.records import Settings
 from tvmops.runtime import dispatch, modes, policy, tallies
@@ -22,23 +22,18 @@ from tvmops.workload import ITEM_BYTES
 _read_options = functools.lru_cache(ast.literal_eval)
 
 
-def traced_runner(name: str, options: tuple[Any, ...]) -> Runner:
+def trace(name: str, arrays: Arrays, options: tuple[Any, ...], out: Array) -> Array:
     """TorchDynamo traces this."""
-
-    def run(*arrays: Array, out: Array = None) -> Array:
-        if not isinstance(arrays[0], torch.Tensor):
-            return _outside_the_graph(name, options, arrays, out)
-        mode = modes.thread.mode  # reading it makes another mode compile the graph again
-        result = _lower(name, mode.name if mode else "", options, *arrays)
-        return result if out is None else out.copy_(result)
-
-    return run
+    if not isinstance(arrays[0], torch.Tensor):
+        return _outside_the_graph(OPERATORS[name], arrays, options, out)
+    # Reading the mode makes another one compile the graph again.
+    result = _lower(name, modes.thread.name, options, *arrays)
+    return result if out is None else out.copy_(result)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_the_graph(name: str, options: Any, arrays: Any, out: Array) -> Array:
-    run = dispatch.runner(OPERATORS[name], arrays, options, out)
-    return run(*arrays) if out is None else run(*arrays, out=out)
+def _outside_the_graph(*call: Any) -> Array:
+    return dispatch.run(*call)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -87,7 +82,7 @@ def _describe(name: str, arrays: Sequence[Array], options: tuple[Any, ...]) -> C
 
 def _define(name: str) -> None:
     def run(arrays: list[torch.Tensor], options: str) -> torch.Tensor:
-        result: torch.Tensor = _outside_the_graph(name, _read_options(options), arrays, None)
+        result: torch.Tensor = dispatch.run(OPERATORS[name], tuple(arrays), _read_options(options))
         return result
 
     def outline(arrays: list[Array], options: str) -> Array:

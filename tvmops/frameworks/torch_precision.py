@@ -1,5 +1,7 @@
 """PyTorch's settings that trade a product's accuracy for speed, as a record names them."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,15 +17,25 @@ _FP16_SUMS, _CONVOLUTIONS = "fp16 accumulation", "convolutions in "
 
 def current(call: Call) -> str:
     """Empty for PyTorch's default, which is TF32 for cuDNN and full precision elsewhere."""
-    on_gpu, is_convolution = call.kind == "cuda", call.operator.name == "conv2d"
-    if call.dtype != "float32":
-        may_sum_in_half = on_gpu and call.dtype == "float16" and not is_convolution
-        return _FP16_SUMS if may_sum_in_half and _C._get_cublas_allow_fp16_accumulation() else ""
-    backend, kind = "cuda" if on_gpu else "mkldnn", "conv" if is_convolution else "matmul"
-    precision: str = _C._get_fp32_precision_getter(backend, kind).replace("none", "ieee")
-    if precision == ("tf32" if on_gpu and is_convolution else "ieee"):
+    read, is_convolution = reader(call), call.operator.name == "conv2d"
+    if call.dtype != "float32" or read is None:
+        return _FP16_SUMS if read and read() else ""
+    precision: str = read().replace("none", "ieee")
+    if precision == ("tf32" if call.kind == "cuda" and is_convolution else "ieee"):
         return ""
     return _CONVOLUTIONS + precision if is_convolution else precision
+
+
+def reader(call: Call) -> Callable[[], Any] | None:
+    """Of the setting that bears on the call, if one does."""
+    on_gpu, is_convolution = call.kind == "cuda", call.operator.name == "conv2d"
+    if call.operator.is_memory_bound:
+        return None
+    if call.dtype == "float32":
+        backend, kind = "cuda" if on_gpu else "mkldnn", "conv" if is_convolution else "matmul"
+        return functools.partial(_C._get_fp32_precision_getter, backend, kind)
+    may_sum_in_half = on_gpu and call.dtype == "float16" and not is_convolution
+    return _C._get_cublas_allow_fp16_accumulation if may_sum_in_half else None
 
 
 def autocast_dtype(operator: Operator, kind: str) -> torch.dtype:

@@ -37,7 +37,7 @@ class _Function(stand_in.StandIn):
         if mxnet_operators.thread.is_unpatched or not self.is_active:
             return self.own(*args, **kwargs)
         if not mxnet_operators.is_tracing():
-            result = requests.serve(self.place, self._request(args, kwargs))
+            _, result = requests.serve(self.place, self._request(args, kwargs))
             if result is not None:
                 return result
         return mxnet_operators.unpatched(self.own, *args, **kwargs)

@@ -24,18 +24,22 @@ class Request:
     finish: Callable[[Array], Array] | None = None  # of a kernel's result
 
 
-def serve(place: str, request: Request | str) -> Array | None:
-    """Count the call. The result, if a kernel gave it; a request that is text says why none can."""
+def serve(place: str, request: Request | str) -> tuple[Route | tallies.Tally, Array]:
+    """Count the call. The result is None unless a kernel gave it.
+
+    A request that is text says why none can. Such a call has only a tally in place of a route.
+    """
     route = request if isinstance(request, str) else route_of(request)
     if isinstance(route, str):
-        passed_through(place, route).calls += 1
-        return None
+        tally = passed_through(place, route)
+        tally.calls += 1
+        return tally, None
     route.tally.calls += 1
     if route.choice.candidate is None:
-        return None
+        return route, None
     assert isinstance(request, Request)
     result = route.run(*request.arrays)
-    return request.finish(result) if request.finish else result
+    return route, request.finish(result) if request.finish else result
 
 
 def route_of(request: Request) -> Route | str:
@@ -49,8 +53,8 @@ def route_of(request: Request) -> Route | str:
         dispatch.remember(key, plan := _new_plan(request))
     if isinstance(plan, str):
         return plan
-    if plan.shortcut and not (plan.is_capturing and plan.is_capturing()):
-        return plan.shortcut
+    if shortcut := plan.shortcut_now():
+        return shortcut
     chosen = plan.choose(request.arrays, None)
     if request.prepare and chosen.detour:
         request.arrays = request.prepare(request.arrays)

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch.jit import _builtins
 
+from tvmops.frameworks import torch_recall
 from tvmops.patching import requests, torch_requests
 from tvmops.patching.stand_in import StandIn
 
 _C: Any = torch._C
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _BOTH = ("torch", "torch.Tensor")
 #: The functions of `torch.nn.functional` that are written in Python call these.
@@ -33,18 +35,33 @@ class _Function(StandIn):
     def __init__(self, place: str, translate: Callable[..., requests.Request | str]) -> None:
         super().__init__(place)
         self._translate, self._is_method = translate, place.startswith("torch.Tensor.")
+        self._recall: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.is_active:
+        if _is_dynamo_compiling() or not self.is_active:
             return self.own(*args, **kwargs)
-        given = (*args, *kwargs.values()) if kwargs else args
+        result = self._recall and self._recall(self, args, kwargs)
+        return self._serve(args, kwargs) if result is None else result
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = (*args, *kwargs.values())
+        if torch.compiler.is_compiling():
+            return self.own(*args, **kwargs)
         if _C._has_torch_function(given):
             # A handler compares its function with the attribute. A method looks that up itself.
             if self._is_method:
                 return self.own(*args, **kwargs)
             return torch.overrides.handle_torch_function(self, given, *args, **kwargs)
-        result = requests.serve(self.place, self._request(given, args, kwargs))
-        return self.own(*args, **kwargs) if result is None else result
+        request = self._request(given, args, kwargs)
+        route, result = requests.serve(self.place, request)
+        if result is None:
+            result = self.own(*args, **kwargs)
+        if native := torch_recall.module():
+            self._recall = native.recall
+            arrays = () if isinstance(request, str) else request.arrays
+            if lesson := torch_recall.lesson_of(route, self.own, arrays, result):
+                native.learn(self, args, kwargs, lesson)
+        return result
 
     def _request(self, given: Any, args: Any, kwargs: Any) -> requests.Request | str:
         if (

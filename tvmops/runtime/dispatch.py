@@ -1,28 +1,46 @@
 """From a call to its plan. For a signature seen before, that is one dictionary lookup."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tvmops import frameworks
-from tvmops.frameworks.framework import Array, Arrays, Runner
+from tvmops.frameworks.framework import Array, Arrays
 from tvmops.ops.operator import Operator
 from tvmops.runtime import modes, policy
-from tvmops.runtime.plan import Plan
+from tvmops.runtime.plan import Plan, Route
 
 #: A program with endless shapes must not fill memory with plans.
 MAX_PLANS = 10_000
+#: What a stranger among the arrays or the options makes a key raise.
+UNKEYED = AttributeError, RuntimeError, TypeError
 
 #: By `key_of`. Patched calls keep theirs here too, so that all are forgotten together.
 plans: dict[Hashable, Any] = {}
+#: Functions that clear what others have derived from plans.
+also_forgetting: list[Callable[[], None]] = []
 _known_types = frameworks.by_type
 _thread = modes.thread
 
-os.register_at_fork(after_in_child=plans.clear)  # they hold thread counts
+
+def run(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Array = None) -> Array:
+    """Count the call, and serve it."""
+    framework = _known_types.get(type(arrays[0]))
+    if framework and framework.recall and out is None:
+        result = framework.recall(operator, arrays, options)
+        if result is not None:
+            return result
+    route = route_of(operator, arrays, options, out)
+    route.tally.calls += 1
+    if out is not None:
+        return route.run(*arrays, out=out)
+    result = route.run(*arrays)
+    if framework and (framework.recall or route.launch):  # only a kernel is worth a build's wait
+        framework.learn(route, arrays, options, result)
+    return result
 
 
-def runner(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Array) -> Runner:
-    """Count the call, and return the function that serves it."""
+def route_of(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Array) -> Route:
     try:
         plan: Plan | None = plans.get(key := key_of(operator, arrays, options, out))
     except UNKEYED:
@@ -30,20 +48,12 @@ def runner(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Ar
     if plan is None:
         plan = new_plan(operator, arrays, options, out)
         remember(key, plan)
-    route = plan.shortcut
-    if route is None or (plan.is_capturing and plan.is_capturing()):
-        route = plan.route(arrays, out)
-    route.tally.calls += 1
-    return route.run
-
-
-#: What a stranger among the arrays or the options makes a key raise.
-UNKEYED = AttributeError, RuntimeError, TypeError
+    return plan.shortcut_now() or plan.route(arrays, out)
 
 
 def key_of(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Array) -> Hashable:
     first = arrays[0]
-    framework = _known_types.get(type(first)) or frameworks.learn(first)
+    framework = _known_types.get(type(first)) or frameworks.meet(first)
     sign = framework.signature
     # Spelled out, since every 0.1 µs counts here.
     if len(arrays) == 1:
@@ -64,7 +74,7 @@ def new_plan(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: 
 
 def remember(key: Hashable, plan: object) -> None:
     if len(plans) >= MAX_PLANS:
-        plans.clear()
+        forget_plans()
     if key:
         plans[key] = plan
 
@@ -72,14 +82,20 @@ def remember(key: Hashable, plan: object) -> None:
 def forget() -> None:
     """Read the logs again at the next call."""
     policy.forget()
-    plans.clear()
+    forget_plans()
 
 
-def _traced_runner(operator: Operator, arrays: Arrays, options: Any, out: Array) -> Runner:
-    from tvmops.frameworks.torch_compile import traced_runner
+def forget_plans() -> None:
+    for clear in (plans.clear, *also_forgetting):
+        clear()
 
-    return traced_runner(operator.name, options)
+
+def _traced(operator: Operator, arrays: Arrays, options: Any, out: Array = None) -> Array:
+    from tvmops.frameworks.torch_compile import trace
+
+    return trace(operator.name, arrays, options, out)
 
 
 # What torch.compile traces in its place. Asking at every call would slow the eager ones.
-runner._torchdynamo_inline = _traced_runner  # type: ignore[attr-defined]
+run._torchdynamo_inline = _traced  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=forget_plans)  # they hold thread counts

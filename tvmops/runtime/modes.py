@@ -32,6 +32,7 @@ def named(name: str, origin: str = "mode") -> Mode:
 
 class _ThreadState(threading.local):
     mode: Mode | None = None  # None follows TVMOPS_MODE
+    name = ""  # the mode's, since torch.compile can watch only plain values here
 
 
 thread = _ThreadState()
@@ -45,8 +46,9 @@ def current() -> Mode:
 
 @contextlib.contextmanager
 def using(mode: Mode) -> Iterator[None]:
-    previous, thread.mode = thread.mode, mode
+    previous = thread.mode, thread.name
+    thread.mode, thread.name = mode, mode.name
     try:
         yield
     finally:
-        thread.mode = previous
+        thread.mode, thread.name = previous

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from tvmops import device
 from tvmops.errors import TvmopsError
@@ -18,6 +19,9 @@ from tvmops.runtime.policy import Caller, Choice
 from tvmops.schedules.family import Candidate
 from tvmops.workload import ITEM_BYTES, Workload
 
+if TYPE_CHECKING:
+    from tvmops.runtime.launch import Launch
+
 _FIRST_PROCESS = os.getpid()
 
 #: Whether each array needs a gradient; empty if none does.
@@ -26,18 +30,18 @@ Needs = tuple[bool, ...]
 
 @dataclass(slots=True)
 class Route:
+    call: Call
     choice: Choice
     run: Runner
     tally: tallies.Tally
     alignment: int = 1  # what a kernel asks of its arrays
     detour: "Route | None" = None  # for arrays that lack it, or have gaps
+    launch: "Launch | None" = None  # if running it is all that `run` does
+    is_certain: bool = False  # whether no setting or capture could change it
 
 
 class Plan:
-    """`route` is always right. `shortcut`, if set, is the same path with no questions asked.
-
-    A patched call's fallback is the function that was patched, so there always is one.
-    """
+    """A patched call's fallback is the function that was patched, so there always is one."""
 
     def __init__(
         self, framework: Framework, call: Call, mode: modes.Mode, is_patched: bool = False
@@ -50,15 +54,19 @@ class Plan:
         self._in_training = call.workload and call.operator.in_training(call.workload)
         self._ruled_out = self._why_no_kernel_can_run()
         self._native = self._minding_out(framework.native(call))
-        self.shortcut: Route | None = None
+        self._shortcut: Route | None = None
         #: If set, the shortcut holds only while this returns false.
-        self.is_capturing: Callable[[], object] | None = None
+        self._is_capturing: Callable[[], object] | None = None
 
         if self._ruled_out:
-            self.shortcut = self._refuse(self._ruled_out)
+            self._shortcut = replace(self._refuse(self._ruled_out), is_certain=True)
         elif self._kernel_is_optional and not tallies.is_recording:
             with contextlib.suppress(TvmopsError):  # `route` will name the unknown device
                 self._look_ahead()
+
+    def shortcut_now(self) -> Route | None:
+        """The route, if it is known with no questions asked of the arrays."""
+        return None if self._is_capturing and self._is_capturing() else self._shortcut
 
     def route(self, arrays: Arrays, out: Array) -> Route:
         return self.settle(self.choose(arrays, out), arrays if out is None else (*arrays, out))
@@ -98,14 +106,15 @@ class Plan:
                     workload, self._device, caller, modes.AUTO
                 )
             if on_record and call.kind == "cuda":
-                self.is_capturing = framework.capture_test(call)
+                self._is_capturing = framework.capture_test(call)
                 self._load_for_graphs(workload, replace(present, capturing=True))
         if not any(choice.candidate for choice in choices.values()):
-            self.shortcut = self._fall_back(choices[call.workload, present.settings])
+            route = self._fall_back(choices[call.workload, present.settings])
+            self._shortcut = replace(route, is_certain=not self._is_capturing)
 
     def _load_for_graphs(self, workload: Workload, caller: Caller) -> None:
         """Warm-up loads a graph's winner. Not a predicted one, which few programs would use."""
-        if self.is_capturing and policy.has_won(workload, self._device, caller):
+        if self._is_capturing and policy.has_won(workload, self._device, caller):
             needs = (True,) * len(self._call.names) if workload != self._call.workload else ()
             self._add_route((caller.settings.threads, caller.settings.precision, True), needs)
 
@@ -156,15 +165,20 @@ class Plan:
             raise TvmopsError("a forked child runs kernels on one thread, unlike the record")
 
         try:
-            run, alignment = self._load(workload, choice.candidate, caller, threads, bool(needs))
+            run, alignment, launch = self._load(
+                workload, choice.candidate, caller, threads, bool(needs)
+            )
         except TvmopsError as error:
             if self._mode is modes.AUTO:
                 _warn_once(f"tvmops falls back: {error}")
             raise
-        tuned = Route(choice, self._minding_out(run), self._tally(choice, [workload]), alignment)
+        tally = self._tally(choice, [workload])
+        tuned = Route(self._call, choice, self._minding_out(run), tally, alignment)
         if self._kernel_is_optional:
-            return replace(tuned, detour=self._for_gaps(alignment))
-        return replace(tuned, detour=replace(tuned, run=self._through_copies(run)))
+            detour = self._for_gaps(alignment)
+        else:
+            detour = replace(tuned, run=self._through_copies(run))
+        return replace(tuned, detour=detour, launch=launch)
 
     def _unseen(self, workload: Workload, needs: Needs) -> list[Workload]:
         """The workload, and those of the gradients that the framework will compute by itself."""
@@ -174,24 +188,25 @@ class Plan:
 
     def _load(
         self, workload: Workload, kernel: Candidate, caller: Caller, threads: int, trains: bool
-    ) -> tuple[Runner, int]:
-        """The kernel's runner and alignment. A backward kernel brings its forward one."""
+    ) -> "tuple[Runner, int, Launch | None]":
+        """The runner and its alignment, and outside training its launch."""
         from tvmops.runtime.launch import Launch  # a third of `import tvmops`, if it were there
         from tvmops.runtime.training import BackwardKernel, with_separate_gradients
 
         framework, call = self._framework, self._call
         launch = Launch(kernel, workload, threads, call.options)
         if not trains:
-            run = framework.launcher(call, launch)
-            return lambda *arrays, out=None: run(arrays, out)[0], launch.alignment
+            launcher = framework.launcher(call, launch)
+            return lambda *arrays, out=None: launcher(arrays, out)[0], launch.alignment, launch
         if not workload.is_backward:
-            return with_separate_gradients(framework, call, launch, self._mode), launch.alignment
+            run = with_separate_gradients(framework, call, launch, self._mode)
+            return run, launch.alignment, None
         forward = workload.without("backward")
         partner = policy.partner(forward, self._device, caller, self._mode)
         first = Launch(partner, forward, threads, call.options)
         tally = tallies.of(tallies.Outcome(str(workload), "tuned", "its forward pass ran tuned"))
         training = BackwardKernel(framework, call, first, launch, tally)
-        return framework.differentiable(call, training), training.alignment
+        return framework.differentiable(call, training), training.alignment, None
 
     def _refuse(self, reason: str, is_failure: bool = False) -> Route:
         if self._mode.name == "tuned" and (is_failure or not self._is_patched):
@@ -203,7 +218,7 @@ class Plan:
         return self._fall_back(Choice(None, f"the kernel needs contiguous arrays{where}"))
 
     def _fall_back(self, choice: Choice, wanted: Sequence[Workload] = ()) -> Route:
-        return Route(choice, self._native, self._tally(choice, wanted))
+        return Route(self._call, choice, self._native, self._tally(choice, wanted))
 
     def _tally(self, choice: Choice, wanted: Sequence[Workload]) -> tallies.Tally:
         call, path = self._call, "tuned" if choice.candidate else "fallback"

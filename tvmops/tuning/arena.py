@@ -139,6 +139,10 @@ def reaches(framework_name: str, device: Device, precision: str | None) -> bool:
     return framework.reaches(device)
 
 
+def build_glue(framework_name: str) -> None:
+    frameworks.load(framework_name).build_glue()
+
+
 def can_call(framework_name: str, workload: Workload) -> bool:
     return frameworks.load(framework_name).has_autograd or not workload.is_backward
 

@@ -74,6 +74,8 @@ def run_tuner(request: Request, report: Reporter = lambda spent, doing: None) ->
             peers = stack.enter_context(
                 framework_workers(request.device, request.framework, request.settings)
             )
+            for peer in peers:
+                peer.run(arena.build_glue)
             threads = _count_threads(peers, measurable[0].workload, request.device)
             for builder in starting:
                 builder.result()
