@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
+import warnings
 from typing import Self
 
 _FRAMEWORKS = ("mxnet", "torch")
@@ -55,4 +56,8 @@ def _notice(name: str) -> None:
 
 
 def _install(name: str) -> None:
-    importlib.import_module(f"{__name__}.{name}_functions").install(_undoing)
+    try:
+        importlib.import_module(f"{__name__}.{name}_functions").install(_undoing)
+    except (AttributeError, ImportError) as error:  # which must not break the program's import
+        message = f"tvmops cannot patch this version of {name}: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

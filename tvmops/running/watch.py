@@ -1,6 +1,5 @@
 """Inside each process of `tvmops run`: patch at the start, and hand in the tallies at the end."""
 
-import atexit
 import collections
 import contextlib
 import multiprocessing.util
@@ -21,16 +20,17 @@ def begin() -> None:
     run = msgspec.json.decode(os.environ[VARIABLE], type=Run)
     tallies.is_recording = bool(run.record)
     patching.Patch()
-    atexit.register(_end, run)
-    # multiprocessing's forked children, such as a data loader's, skip atexit.
-    multiprocessing.util.register_after_fork(
-        _end, lambda end: multiprocessing.util.Finalize(None, end, (run,), exitpriority=0)
-    )
+    _end_at_exit(run)
+    multiprocessing.util.register_after_fork(_end_at_exit, lambda register: register(run))
+
+
+def _end_at_exit(run: Run) -> None:
+    """Unlike atexit, this serves forked data loaders, and comes after children are joined."""
+    multiprocessing.util.Finalize(None, _end, (run,), exitpriority=-1)
 
 
 def _end(run: Run) -> None:
     counted = tallies.counted()
-    tallies.by_outcome.clear()
     if os.getpid() == run.process:
         _report(run, counted)
     elif counted:
