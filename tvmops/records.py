@@ -49,8 +49,13 @@ class Comparison(Struct, frozen=True):
     races: dict[Clock, Race]
 
     def deciding_race(self, capturing: bool) -> Race | None:
-        """Eager callers may queue or wait, so their worse clock decides."""
+        """Eager callers may queue or wait, so their worse clock decides.
+
+        A GPU that is busy with other work hides what the host saves, so a slower kernel loses too.
+        """
         races = [race for clock, race in self.races.items() if (clock == "kernel") == capturing]
+        if races and (kernel := self.races.get("kernel")) and kernel.speedup < 1 - MARGIN:
+            return kernel
         return min(races, key=lambda race: (race.won, race.speedup), default=None)
 
     def is_accurate(self, dtype: str) -> bool:

@@ -61,6 +61,7 @@ def test_only_like_workloads_are_neighbours(arrays, options):
         ({192: {"waited": 1.04}}, "too small to carry"),
         ({192: {"waited": 2}, 384: {"waited": 0.9}}, "did not win on its neighbour 'dot 384x192"),
         ({192: {"waited": 2, "error": 1e-3}}, "did not win"),
+        ({192: {"waited": 2, "kernel": 1}}, "too small to carry"),
         ({192: {"kernel": 2}}, "not tuned"),
         ({192: {"waited": 2, "changes": {"revision": 0}}}, "not tuned"),
         ({192: {"waited": 2}, 288: {"waited": 1}}, "no win by over 3%"),

@@ -176,7 +176,7 @@ class _Runner:
         """Parts run at any shape, so signatures with the same cuts share them."""
         if cuts and cuts not in self._steps:
             steps, read_later = [], set(self._graph.outputs)
-            for part in reversed(self._graph.cut(cuts)):
+            for part in reversed(self._graph.cut(self._graph.with_views(cuts))):
                 if part.node is None:
                     run = mx.nd.CachedOp(part.symbol)
                 else:
@@ -195,7 +195,10 @@ def _translate(node: dict[str, Any], arrays: Sequence[Array]) -> requests.Reques
 
 
 def _imperative(node: dict[str, Any]) -> Callable[..., Array]:
-    """The node as a call of its patched function."""
+    """The node as a call of its patched function, or as a view."""
+    if node["op"] == "Reshape":
+        shape = mxnet_requests.read(node["attrs"]["shape"])
+        return lambda array: array.as_nd_ndarray().reshape(shape)
     kind, parameters = _kind_of(node), _parameters(node)
     front, name = (
         (mx.np, OPERATORS[node["op"]][1]) if kind is mx.np.ndarray else (mx.nd, node["op"])

@@ -34,6 +34,19 @@ class Graph:
     def up_to(self, outputs: list[Entry]) -> Part:
         return self._part(self._ancestors(outputs, ()), outputs)
 
+    def with_views(self, cuts: Collection[int]) -> list[int]:
+        """And the reshapes next to them. At a part's edge those would copy, unlike a view."""
+        read = {each for cut in cuts for each, _ in self.inputs_of(cut)}
+
+        def is_view(node: int) -> bool:
+            op, attributes = self.nodes[node]["op"], self.nodes[node].get("attrs", {})
+            parameters = [name for name in attributes if not name.startswith("__")]
+            if (op, parameters) != ("Reshape", ["shape"]) or (node, 0) in self.outputs:
+                return False
+            return node in read or self.inputs_of(node)[0][0] in cuts
+
+        return [node for node in range(len(self.nodes)) if node in cuts or is_view(node)]
+
     def cut(self, cuts: Sequence[int]) -> list[Part]:
         """In an order in which they can run; none if they would not do what the graph does."""
         # MXNet copies a result that is an input or another result.

@@ -34,7 +34,7 @@ def translate(translator: Translator, arguments: Mapping[str, Any], kind: type) 
     """`kind` is the class of array that MXNet's function insists on."""
     given = {}
     for name, text in arguments.items():
-        value = _read(text) if isinstance(text, str) else text
+        value = read(text) if isinstance(text, str) else text
         if isinstance(value, mx.nd.NDArray):
             if type(value) is not kind:
                 return "an array is sparse, or of the other interface"
@@ -163,7 +163,7 @@ def _is_unset(name: str, value: Any) -> bool:
     )
 
 
-def _read(text: str) -> Any:
+def read(text: str) -> Any:
     """MXNet takes any parameter as text, and a graph holds them so."""
     try:
         return _WORDS[text] if text in _WORDS else ast.literal_eval(text)

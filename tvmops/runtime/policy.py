@@ -159,10 +159,13 @@ def _verdict(workload: Workload, device: Device, caller: Caller) -> tuple[Candid
 def _evidence(
     workload: Workload, device: Device, caller: Caller
 ) -> tuple[Candidate, float, float, bool] | None:
+    """A win of the host's alone says nothing of a larger shape, so kernel time bounds it."""
     kernel, choice = _verdict(workload, device, caller) or (None, None)
     if not (kernel and choice and choice.speedup):
         return None
-    return kernel, choice.speedup, choice.saved_us, choice.candidate is not None
+    alone = _verdict(workload, device, replace(caller, capturing=True))
+    speedup = min(choice.speedup, (alone and alone[1].speedup) or choice.speedup)
+    return kernel, speedup, choice.saved_us, choice.candidate is not None
 
 
 def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
