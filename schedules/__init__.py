@@ -4,6 +4,7 @@ from typing import Any
 
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
+from tvmops.ops import OPERATORS
 from tvmops.schedules.cpu import lines as cpu_lines
 from tvmops.schedules.cpu.generic_dot import GenericCpuDot
 from tvmops.schedules.cpu.packed_gemm import PackedGemm
@@ -16,9 +17,11 @@ from tvmops.schedules.elementwise import CpuElementwise, CudaElementwise
 from tvmops.schedules.family import Candidate, Family
 from tvmops.schedules.generic import GenericCpu, GenericCuda
 from tvmops.schedules.generic_conv2d import GenericCpuConv2d, GenericCudaConv2d
+from tvmops.schedules.metaschedule import CpuMetaSchedule, CudaMetaSchedule
 from tvmops.workload import Workload
 
 #: For each operator and kind of device: the most promising family first, the generic one last.
+#: MetaSchedule's have a default only for users' operators.
 FAMILIES: list[Family[Any, Any]] = [
     PackedGemm(),
     GenericCpuDot(),
@@ -36,6 +39,8 @@ FAMILIES: list[Family[Any, Any]] = [
     cuda_lines.SplitLines(),
     CudaElementwise(),
     GenericCuda(),
+    CpuMetaSchedule(),
+    CudaMetaSchedule(),
 ]
 
 
@@ -62,12 +67,19 @@ def defaults(workload: Workload, device: Device) -> list[Candidate]:
     ]
 
 
+def unscheduled(workload: Workload, device: Device) -> Candidate | None:
+    """Where MetaSchedule's search begins."""
+    family = next(each for each in FAMILIES if each.kind == device.kind and not each.is_listed)
+    return family.candidate(family.default(workload, device), workload, device)
+
+
 def _accepting(workload: Workload, device: Device) -> list[Family[Any, Any]]:
     families = [
         family
         for family in FAMILIES
         if family.kind == device.kind
         and workload.operator in family.operators
+        and (family.is_listed or OPERATORS[workload.operator].function)
         and family.variant(workload, device) is not None
     ]
     if not families:

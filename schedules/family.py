@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Family(ABC, Generic[Variant, Config]):
     config_type: type[Config]
     choices: Mapping[str, Sequence[int]]  # the values of each of the config's fields
     pipeline = "s_tir"  # TVM's lowering pipeline
+    is_listed = True  # whether `choices` spans its configs; if not, a search makes them up
 
     @abstractmethod
     def variant(self, workload: Workload, device: Device) -> Variant | None:
@@ -78,7 +80,7 @@ class Family(ABC, Generic[Variant, Config]):
             for values in itertools.product(*self.choices.values())
         ]
 
-    def read_config(self, fields: Mapping[str, int]) -> Config | None:
+    def read_config(self, fields: Mapping[str, Any]) -> Config | None:
         """The config that a log spells so, or None if the family has none such.
 
         An earlier revision's record lacks the fields that came later, which have defaults.
@@ -117,7 +119,7 @@ class Candidate:
     device: Device
 
     @property
-    def fields(self) -> dict[str, int]:
+    def fields(self) -> dict[str, Any]:
         return dataclasses.asdict(self.config)
 
     def prim_func(self) -> Any:
@@ -137,5 +139,11 @@ class Candidate:
         return spell_config(self.family.name, self.fields)
 
 
-def spell_config(family: str, fields: Mapping[str, int]) -> str:
-    return " ".join([family, *(f"{name}={value}" for name, value in fields.items())])
+def spell_config(family: str, fields: Mapping[str, Any]) -> str:
+    """Text, such as a trace, is too long, so it stands as a checksum."""
+    words = (
+        f"{name}={zlib.crc32(value.encode()):08x}" if isinstance(value, str) else f"{name}={value}"
+        for name, value in fields.items()
+        if value != ""
+    )
+    return " ".join([family, *words])

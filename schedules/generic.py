@@ -40,11 +40,15 @@ class _Generic(Family[Definition, Config]):
         from tvm.s_tir import Schedule
 
         schedule = Schedule(variant.prim_func())
+        self.schedule_stages(schedule, config.tile)
+        return schedule.mod["main"]
+
+    def schedule_stages(self, schedule: Any, tile: int) -> None:
         for stage in schedule.get_child_blocks(schedule.get_sblock("root")):
             loops, axes = schedule.get_loops(stage), schedule.get(stage).iter_vars
             kept = sum(axis.iter_type == axis.DataPar for axis in axes)
-            self.schedule_stage(schedule, schedule.fuse(*loops[:kept]), loops[kept:], config.tile)
-        return schedule.mod["main"]
+            results = schedule.fuse(*loops[:kept]) if kept else schedule.add_unit_loop(loops[0])
+            self.schedule_stage(schedule, results, loops[kept:], tile)
 
     @abstractmethod
     def schedule_stage(self, schedule: Any, results: Any, reduced: list[Any], tile: int) -> None:

@@ -203,8 +203,21 @@ def patch() -> patching.Patch:
     return patching.Patch()
 
 
+def operator(*, fallback: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a TVM compute definition, to make it an operator like tvmops's own.
+
+    The definition takes a `te.Tensor` for each array, then options with defaults, and returns a
+    `te.compute`. Only workers call it. `fallback` takes the same, with the caller's arrays.
+    """
+    from tvmops import custom
+
+    if not callable(fallback):
+        raise TypeError(f"fallback must be a function, not {fallback!r}")
+    return lambda compute: custom.define(compute, fallback)
+
+
 def function_of(operator: Operator) -> Callable[..., Any]:
-    function: Callable[..., Any] = globals()[operator.name]
+    function: Callable[..., Any] = operator.function or globals()[operator.name]
     return function
 
 

@@ -13,7 +13,7 @@ import msgspec
 
 from tvmops import folders, parsing, schedules
 from tvmops.device import Device
-from tvmops.errors import TvmopsError
+from tvmops.errors import InputError, TvmopsError
 from tvmops.records import FORMAT, Record
 
 _decode = msgspec.json.Decoder(Record).decode
@@ -38,7 +38,11 @@ def paths() -> list[Path]:
 
 
 def path_for(device: Device) -> Path:
-    name = re.sub(r"[^a-z0-9_]+", "-", f"{device.name} {device.arch}".lower())
+    return path_of(device.name, device.arch)
+
+
+def path_of(device_name: str, arch: str) -> Path:
+    name = re.sub(r"[^a-z0-9_]+", "-", f"{device_name} {arch}".lower())
     return folders.log_dir() / f"{name}.jsonl"
 
 
@@ -63,9 +67,9 @@ def read(path: Path) -> Log:
 
 def read_all() -> list[Record]:
     """The good records in rising order of rank, with one warning for each damaged file."""
-    records = []
+    records: list[Record] = []
     for log in map(read, paths()):
-        records += log.records
+        records += filter(_is_usable, log.records)
         if log.problems:
             more = f" (and {len(log.problems) - 1} more lines)" if log.problems[1:] else ""
             warnings.warn(f"tvmops skips {log.problems[0]}{more}", RuntimeWarning, stacklevel=2)
@@ -92,12 +96,21 @@ def append(path: Path, records: Iterable[Record]) -> None:
         raise TvmopsError(f"cannot write the log {path}: {error.strerror}") from error
 
 
+def _is_usable(record: Record) -> bool:
+    """A log never causes an import, so those of operators that nobody has defined lie idle."""
+    try:
+        return not record.definition or bool(parsing.parse_workload(record.workload))
+    except (InputError, TypeError):
+        return False
+
+
 def _parse(line: str) -> Record:
     try:
         record = _decode(line)
     except msgspec.DecodeError as error:
         raise ValueError(_explain_rejection(line, error)) from None
-    _check_workload(record.workload)
+    if not record.definition:  # a user's operator may be unknown here, or have changed
+        _check_workload(record.workload)
     family = schedules.named(record.family)
     if family is None:
         raise ValueError(f"unknown family {record.family!r}")

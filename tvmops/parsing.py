@@ -25,7 +25,8 @@ def parse_workload(text: str) -> Workload:
     closed_up = re.sub(r"\s*([=,])\s*", r"\1", re.sub(spaced_shapes, "x", text.lower()))
     name, *words = closed_up.split() or [""]
     if name not in OPERATORS:
-        raise InputError(f"unknown operator {name!r}; the operators are {', '.join(OPERATORS)}")
+        known = f"{', '.join(OPERATORS)}, and those of a module that --import names"
+        raise InputError(f"unknown operator {name!r}; the operators are {known}")
     operator = OPERATORS[name]
     count = len(operator.required)
     if len(words) <= count:

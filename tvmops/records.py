@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from tvmops import schedules
 from tvmops.device import Device
+from tvmops.ops import OPERATORS
 from tvmops.workload import EPSILON
 
 FORMAT = 1
@@ -70,15 +71,20 @@ class Record(Struct, frozen=True, omit_defaults=True):
     arch: str
     family: str
     revision: int
-    config: dict[str, int]
+    config: dict[str, int | str]
     tvm: str
     date: str
     threads: int = 0
     source_hash: str = ""
+    definition: str = ""  # the fingerprint of a user's operator
     kernel_us: Microseconds | None = None
     error: float | None = None
     failure: str = ""
     comparisons: tuple[Comparison, ...] = ()
+
+    @property
+    def operator(self) -> str:
+        return self.workload.partition(" ")[0]
 
     def staleness(self, device: Device) -> str:
         """Why the record does not hold on this device today; empty if it does."""
@@ -87,4 +93,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
         family = schedules.named(self.family)
         if family is None or family.revision != self.revision:
             return f"measured with revision {self.revision} of {self.family}"
+        operator = OPERATORS.get(self.operator)
+        if operator and operator.fingerprint != self.definition:
+            return f"measured with another definition of {self.operator}"
         return ""

@@ -1,7 +1,7 @@
 """TVM's old target strings, such as `cuda -arch=sm_120`, and the devices that they name."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tvmops import device as devices
 from tvmops.device import VECTOR_UNITS, Device, Kind
@@ -20,12 +20,16 @@ _OLDEST_GPU = 75  # that CUDA 13 compiles for
 class Target:
     kind: Kind
     arch: str = ""  # empty for whatever the machine has
+    is_named: bool = field(default=True, compare=False)  # by the user
+
+    def takes(self, device: Device) -> bool:
+        return device.kind == self.kind and self.arch in ("", device.arch)
 
     def find(self) -> Device:
         """The device here. Times are never taken on, or logged for, any other."""
         present = devices.gpus() if self.kind == "cuda" else (devices.cpu(),)
         for device in present:
-            if self.arch in ("", device.arch):
+            if self.takes(device):
                 return device
         wanted = f"{self.arch} {'GPU' if self.kind == 'cuda' else 'CPU'}".strip()
         found = ", ".join(map(str, [*devices.gpus(), devices.cpu()]))
@@ -47,7 +51,7 @@ class Target:
 def parse_target(text: str | None) -> Target:
     """With no text: this machine's GPU if it has one, else its CPU."""
     if text is None:
-        return Target("cuda" if devices.gpus() else "cpu")
+        return Target("cuda" if devices.gpus() else "cpu", is_named=False)
     name, *words = text.lower().replace("=", " ").split() or [""]
     if name not in _KINDS:
         raise InputError(f"unknown target {name!r}; use 'cuda', 'cuda -arch=sm_120' or 'llvm'")

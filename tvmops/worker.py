@@ -18,6 +18,9 @@ from tvmops.folders import PACKAGE
 
 Result = TypeVar("Result")
 
+#: By name, what every worker calls before anything else: users' operators get there so.
+preludes: dict[str, Callable[[], object]] = {}
+
 
 class WorkerTimeoutError(TvmopsError):
     pass
@@ -37,8 +40,11 @@ class Worker:
     ) -> Result:
         with self._one_call:
             process = self._process or self._start()
+            unsent = [each for each in preludes.values() if each not in self._sent]
+            request = pickle.dumps((unsent, pickle.dumps((function, args))))
+            self._sent += unsent
             try:
-                self._connection.send_bytes(pickle.dumps((function, args)))
+                self._connection.send_bytes(request)
                 if not self._connection.poll(timeout):
                     raise WorkerTimeoutError(f"no answer within {timeout:.1f} s")
                 error, result = self._connection.recv()
@@ -68,6 +74,7 @@ class Worker:
         if self._closed:
             raise TvmopsError("the worker is closed")
         self._connection, theirs = Pipe()
+        self._sent: list[Callable[[], object]] = []
         self._output = os.fdopen(os.memfd_create("tvmops-worker"), errors="replace")
         with theirs:
             self._process = subprocess.Popen(
@@ -107,7 +114,10 @@ def serve(descriptor: int) -> None:
     while True:
         request = connection.recv_bytes()
         try:
-            function, args = pickle.loads(request)
+            unsent, call = pickle.loads(request)
+            for prelude in unsent:
+                prelude()
+            function, args = pickle.loads(call)
             connection.send((None, function(*args)))
         except (TvmopsError, InputError) as error:
             connection.send((error, None))

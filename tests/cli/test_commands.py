@@ -61,6 +61,11 @@ def test_compile_only_reports_registers_and_shared_memory(log_dir):
         ("tune --file no-such-file.txt", "No such file"),
         ("tune --suite everything", "dispatch"),
         ("bench --json no/such/folder.json", "not a writable folder"),
+        ("tune --tracker 127.0.0.1:9190", "go together"),
+        ("tune --tracker nowhere --key k", "not an address"),
+        ("tune --tracker 127.0.0.1:9190 --key a:b", "a key is made of"),
+        ("tune --devices 0-3", "such as 0,1"),
+        ("tune --import no_such_module", "No module named"),
         ("explain", "Missing argument"),
     ],
 )

@@ -3,6 +3,7 @@
 import functools
 import io
 
+import numpy as np
 import pytest
 
 import tvmops
@@ -112,6 +113,14 @@ def test_out_is_written_and_autocast_obeyed(front):
     with tvmops.mode("tuned"):
         assert compiled(run)(a, out := torch.empty_like(a)).dtype == torch.bfloat16
     assert torch.equal(out, 2 * a)
+
+
+def test_a_wrong_out_is_refused_and_a_numpy_option_taken(front):
+    a = front.random(4, 16)
+    with pytest.raises(Exception, match="out is 2x4x16, but the result is 4x16"):
+        compiled(lambda out: tvmops.add(a, a, out=out))(a.new_empty(2, 4, 16))
+    run = torch.compile(lambda x: tvmops.softmax(x, temperature=np.sqrt(16)), backend="eager")
+    torch.testing.assert_close(run(a), (a / 4).softmax(-1))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -241,6 +241,15 @@ def test_auto_cuts_a_graph_only_where_the_log_repays_it(speedup, path):
     assert calls("tuned") + calls("fallback") == 18
 
 
+@pytest.mark.skipif(not IS_LEGACY, reason="MXNet 2 hashes its blocks")
+def test_a_block_need_not_be_hashable(monkeypatch):
+    net, x = new_net({})
+    expected = net(x)[0]
+    monkeypatch.setattr(Net, "__hash__", None)
+    with patched():
+        assert_same(net(x)[0], expected)
+
+
 def test_a_static_block_on_a_gpu_stays_whole(monkeypatch):
     net, x = new_net(HYBRID[1])
     log_a_call(tvmops.softmax, (nd.ones((48, 8)),), {}, waited=50)

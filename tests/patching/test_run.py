@@ -24,7 +24,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 def tvmops(command, status=0, **environment):
     done = subprocess.run(
-        [sys.executable, "-m", "tvmops", *shlex.split(command)],
+        [sys.executable, "-P", "-m", "tvmops", *shlex.split(command)],
         env=child_environment() | environment,
         capture_output=True,
         text=True,
@@ -76,6 +76,7 @@ def test_the_script_keeps_its_arguments_its_place_and_its_status(start):
         print(__name__, sys.argv[1:], os.path.samefile(sys.path[0], "."), "torch" in sys.modules)
         sys.exit(7)
     """)
+    write("raise ImportError", "rich.py")
     done = tvmops(f"run {start} --help -m 'a b' -- --record", status=7)
     assert done.stdout == "__main__ ['--help', '-m', 'a b', '--', '--record'] True False\n"
     assert done.stderr == "tvmops: 0 of 0 calls ran tuned kernels.\n"

@@ -52,6 +52,7 @@ SERVED = [
     (lambda x, w: F.conv2d(last(x), w, groups=8), [IMAGE, (8, 1, 3, 3)], "conv2d 2x8x6x6"),
     (lambda x: torch.softmax(x, dim=1), [(3, 5, 7)], "softmax 3x5x7"),
     (lambda x: x.T.softmax(-1, torch.float32), [(5, 7)], "softmax 7x5"),
+    (lambda x: x.T.softmax(-1), [(7, 1)], "softmax 1x7"),
     (lambda x: F.softmax(last(x), 1), [IMAGE], "softmax 2x8x36"),
     (lambda x, g, b: F.layer_norm(x, (7,), g, b), [(3, 5, 7), (7,), (7,)], "layernorm 15x7"),
     (lambda x, g: F.layer_norm(x, [5, 7], g, eps=0.5), [(3, 5, 7), (5, 7)], "layernorm 3x35"),
@@ -179,6 +180,37 @@ def test_a_subclass_recognises_the_function_in_every_way():
         assert [id(each) for each in seen] == [id(torch.mm), id(F.linear), id(torch.Tensor.softmax)]
     assert [table.get(each) for each in seen] == ["before", "before", None]
     assert all(type(each) is Watched for each in results)
+
+
+def test_a_compiled_subclass_recognises_the_function_and_methods_may_be_unbound():
+    class Shifted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            return result + 100 if func in {F.linear} else result
+
+    one = torch.ones(1, 1)
+    torch.compiler.reset()
+    with tvmops.patch():
+        linear = torch.compile(lambda x: F.linear(x, one), backend="eager")
+        assert linear(one.as_subclass(Shifted)).item() == 101
+        unbound = torch.compile(lambda x: torch.Tensor.mm(x, x), backend="eager", fullgraph=True)
+        assert unbound(one).item() == 1
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_what_no_gradient_reads_may_change_before_the_backward_pass(front, create_graph):
+    def gradient():
+        x, weight, bias = front.random(4, 6).requires_grad_(), front.random(6, 6), front.random(6)
+        hidden = x * 1
+        hidden += F.linear(hidden, weight, bias)
+        bias.zero_()
+        return torch.autograd.grad(hidden.square().sum(), x, create_graph=create_graph)[0]
+
+    with tvmops.patch(), tvmops.mode("tuned"):
+        ours = gradient()
+    assert tvmops.stats()["dense 4x6 6x6 float32 bias"]["tuned"] == 1
+    assert_same(ours, gradient())
 
 
 def test_a_default_device_does_not_hide_calls(front):

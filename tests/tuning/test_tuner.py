@@ -11,6 +11,7 @@ import tvmops
 from tests.fake_families import Faulty, Slow
 from tests.support import make_record, start_python
 from tvmops import device, log, schedules
+from tvmops.bench import replay
 from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.ops.dot import DOT
@@ -204,6 +205,33 @@ def test_verification_notices_any_output_that_is_constant_or_slightly_off(call, 
         for wrong in (np.full_like(exact, exact.mean()), exact * 1.03):
             with pytest.raises(TvmopsError, match=f"elements of {name} are out of tolerance"):
                 verify.check([*right[:position], wrong], example)
+
+
+def test_a_replay_counts_the_trials_that_reach_the_best():
+    workload, gpu = parse_workload("softmax 64x1024 float16"), device.nominal_gpu(90)
+
+    def microseconds(fields):
+        return 1.0 + sum(
+            abs(math.log2(fields.get(k, 64) / v))
+            for k, v in {"threads": 256, "across": 4, "cluster": 1}.items()
+        )
+
+    records = [
+        make_record(
+            workload,
+            gpu,
+            kind="trial",
+            family=each.family.name,
+            config=each.fields,
+            kernel_us=microseconds(each.fields),
+        )
+        for each in schedules.space(workload, gpu)
+    ]
+    assert replay.spaces(records[1:]) == {}
+    times = replay.spaces(records)[workload]
+    assert replay.at_random(times) == (len(times) + 1) / 3  # with and without `lean`
+    tried = replay.search(workload, times, CostModel())
+    assert [times[each] == 1 for each in tried] == [False] * (len(tried) - 1) + [True]
 
 
 def test_the_cost_model_carries_what_it_learned_to_a_new_shape():

@@ -6,11 +6,13 @@ from typing import Any
 import click
 
 from tvmops.cli.bench import bench
+from tvmops.cli.build import build
 from tvmops.cli.doctor import doctor
 from tvmops.cli.explain import explain
-from tvmops.cli.logs import build, logs
+from tvmops.cli.logs import logs
 from tvmops.cli.run import run
 from tvmops.cli.tune import tune
+from tvmops.cli.worker import worker
 from tvmops.errors import InputError, TvmopsError
 
 
@@ -28,7 +30,7 @@ class _Program(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Program, commands=[run, tune, bench, explain, logs, build, doctor])
+@click.group(cls=_Program, commands=[run, tune, bench, explain, logs, build, doctor, worker])
 @click.version_option(package_name="tvmops")
 def main() -> None:
     """Tune TVM kernels for this machine, and compare them with your framework's operators."""

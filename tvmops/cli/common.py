@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib
 import operator
 import os
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,27 @@ framework_option = click.option(
     "--framework",
     type=click.Choice(frameworks.NAMES, case_sensitive=False),
     help="Only this one. By default, every installed framework that reaches the device.",
+)
+
+
+def _import_modules(context: click.Context, option: click.Parameter, names: Iterable[str]) -> None:
+    for name in names:
+        path = Path(name)
+        folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), name)
+        sys.path.append(str(folder.absolute()))
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise click.BadParameter(f"{name}: {type(error).__name__}: {error}") from error
+
+
+import_option = click.option(
+    "--import",
+    metavar="MODULE",
+    multiple=True,
+    expose_value=False,
+    callback=_import_modules,
+    help="A module, or a .py file, that defines operators.",
 )
 
 
@@ -72,6 +95,7 @@ def workload_options(command: Command) -> Command:
     """Gives the command a `selection`."""
 
     @click.argument("words", metavar="[WORKLOAD]...", nargs=-1)
+    @import_option
     @click.option("--suite", "suites", multiple=True, type=click.Choice(list(SUITES)))
     @click.option("--file", "files", multiple=True, type=Path, help="Workloads, one to a line.")
     @functools.wraps(command)

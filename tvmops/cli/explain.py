@@ -16,6 +16,7 @@ from tvmops.tuning.pools import framework_workers
 
 @click.command()
 @click.argument("words", metavar="WORKLOAD", nargs=-1, required=True)
+@common.import_option
 @common.target_options
 @common.framework_option
 def explain(words: tuple[str, ...], target: Target, framework: str | None) -> None:

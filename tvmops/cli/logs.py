@@ -1,23 +1,24 @@
-"""`tvmops logs` and `tvmops build`."""
+"""`tvmops logs`."""
 
 import collections
 import contextlib
 import importlib.metadata
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
+import msgspec
 from packaging.version import Version
 
 from tvmops import device as devices
-from tvmops import display, folders, log, parsing
+from tvmops import display, folders, log
 from tvmops.cli import common
 from tvmops.cli.tune import show_winners
 from tvmops.device import Device
-from tvmops.errors import TvmopsError
+from tvmops.errors import InputError, TvmopsError
+from tvmops.ops import OPERATORS
 from tvmops.records import Record
-from tvmops.runtime import glue, policy
-from tvmops.tuning import arena
-from tvmops.tuning.pools import Builders, framework_workers
+from tvmops.runtime import policy
 
 
 @click.group(invoke_without_command=True)
@@ -29,17 +30,19 @@ def logs(context: click.Context) -> None:
 
 
 @logs.command()
+@common.import_option
 def show() -> None:
     """List the winners that serve this machine."""
     display.show(f"Your logs are in {folders.log_dir()}")
-    for device in _devices_here():
-        serving = list(_serving(device))
-        display.show(f"\n{device}: {len(serving) or 'no'} winner(s)")
-        if serving:
-            show_winners(serving)
+    for device in devices_here():
+        winners = list(serving(device))
+        display.show(f"\n{device}: {len(winners) or 'no'} winner(s)")
+        if winners:
+            show_winners(winners)
 
 
 @logs.command()
+@common.import_option
 def check() -> None:
     """Report damaged lines and stale records. Fails on damage."""
     problems = []
@@ -55,32 +58,59 @@ def check() -> None:
         raise TvmopsError("\n".join(problems))
 
 
-@click.command()
-def build() -> None:
-    """Compile every logged kernel for this machine, so that no call has to."""
-    candidates = {
-        candidate
-        for device in _devices_here()
-        for record in _serving(device)
-        for workload in [parsing.parse_workload(record.workload)]
-        if (candidate := policy.candidate_of(record, workload, device))
-    }
-    glue.build()
-    with framework_workers(devices.cpu()) as workers:
-        for worker in workers:
-            worker.run(arena.build_glue)
-    with contextlib.closing(Builders(len(candidates))) as builders, common.progress_bar() as report:
-        for done, binary in enumerate(list(map(builders.build, candidates))):
-            report(done / len(candidates), "compiling")
-            binary.result()
-    display.show(f"{len(candidates)} kernel(s) are ready in {folders.cache_dir()}")
+@logs.command()
+@click.argument(
+    "sources",
+    metavar="LOG...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, path_type=Path),
+)
+@click.option(
+    "--output", type=common.OUTPUT, help="A log to add to. Default: yours for each device."
+)
+def merge(sources: tuple[Path, ...], output: Path | None) -> None:
+    """Add the records of logs, or of folders of them, that the target lacks. Later ones outrank."""
+    paths = [
+        p for each in sources for p in (sorted(each.glob("*.jsonl")) if each.is_dir() else [each])
+    ]
+    found = list(map(log.read, paths))
+    by_target = collections.defaultdict(list)
+    for record in (record for each in found for record in each.records):
+        by_target[output or log.path_of(record.device, record.arch)].append(record)
+    if not by_target:
+        raise InputError(
+            "\n".join(
+                ["there is no record to merge", *(p for each in found for p in each.problems)]
+            )
+        )
+    for path, records in by_target.items():
+        display.show(f"{_add_new(path, records)} of {len(records)} record(s) added to {path}")
+    if problems := [problem for each in found for problem in each.problems]:
+        raise TvmopsError("\n".join(["these were left out:", *problems]))
 
 
-def _devices_here() -> list[Device]:
+def _add_new(path: Path, records: list[Record]) -> int:
+    target = log.read(path) if path.exists() and path.stat().st_size else log.Log(path)
+    if target.problems and not target.records:
+        raise InputError(f"{path} is no log to add to ({target.problems[0]})")
+    names = sorted({f"{each.device} ({each.arch})" for each in [*target.records, *records]})
+    if len(names) > 1:
+        raise InputError(
+            f"a log is for one kind of device, but {path} would have {', '.join(names)}"
+        )
+    present = set(map(msgspec.json.encode, target.records))
+    new = {line: each for each in records if (line := msgspec.json.encode(each)) not in present}
+    if new:
+        log.append(path, new.values())
+    return len(new)
+
+
+def devices_here() -> list[Device]:
     return list(dict.fromkeys([*devices.gpus(), devices.cpu()]))
 
 
-def _serving(device: Device) -> Iterator[Record]:
+def serving(device: Device) -> Iterator[Record]:
     """The fresh winners, less those that a higher-ranking one replaces for every caller."""
     for records in reversed(policy.winners().values()):
         served: set[object] = set()
@@ -92,9 +122,12 @@ def _serving(device: Device) -> Iterator[Record]:
 
 
 def _notes_on(record: Record) -> Iterator[str]:
-    staleness = [record.staleness(device) for device in _devices_here()]
+    if record.operator not in OPERATORS:
+        yield f"of the operator {record.operator}, which --import can make known"
+        return
+    staleness = [record.staleness(device) for device in devices_here()]
     if all(staleness):
-        cause = next((each for each in staleness if "revision" in each), staleness[0])
+        cause = next((each for each in staleness if "with" in each.split()), staleness[0])
         yield f"stale and unused: {cause}; `tvmops tune --refresh` tries the config here"
         return
     for comparison in record.comparisons:

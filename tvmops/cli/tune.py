@@ -1,9 +1,13 @@
 """`tvmops tune`."""
 
 import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
 
+from tvmops import device as devices
 from tvmops import log, parsing, schedules
 from tvmops.bench.models import runner as models
 from tvmops.cli import common
@@ -25,7 +29,16 @@ from tvmops.workload import Workload
 @click.option("--budget", help="For the whole command, such as 90s or 5m.")
 @click.option("--refresh", is_flag=True, help="Verify and time logged configs, without searching.")
 @click.option("--compile-only", is_flag=True, help="Build to machine code; needs no such device.")
+@click.option(
+    "--search",
+    type=click.Choice(["families", "metaschedule"]),
+    default="families",
+    help="With metaschedule, TVM's own search competes with the logged or default kernel.",
+)
 @click.option("--space", metavar="ARCH", help="Try only kernels that this GPU could run too.")
+@click.option("--tracker", metavar="HOST:PORT", help="Tune on the workers of TVM's RPC tracker.")
+@click.option("--key", help="Those workers' key.")
+@click.option("--devices", "indices", metavar="0,1", help="Tune on these GPUs of this machine.")
 def tune(
     selection: common.Selection,
     target: Target,
@@ -33,7 +46,11 @@ def tune(
     budget: str | None,
     refresh: bool,
     compile_only: bool,
+    search: str,
     space: str | None,
+    tracker: str | None,
+    key: str | None,
+    indices: str | None,
 ) -> None:
     """Find the fastest kernel for each workload, and time it against the framework.
 
@@ -43,7 +60,7 @@ def tune(
     from tvmops.tuning import tuner  # XGBoost takes a second to import
 
     seconds = parsing.parse_duration(budget) if budget is not None else None
-    if space and target.kind != "cuda":
+    if space and target.kind != "cuda" and (target.is_named or not tracker):
         raise InputError("--space is for GPUs")
     other_gpu = parse_target(f"cuda -arch={space}").nominal() if space else None
     if compile_only:
@@ -52,19 +69,26 @@ def tune(
         _compile(list(selection.counted(target.kind)), target.nominal())
         return
 
-    device = target.find()
-    calls = selection.counted(device.kind)
-    if selection.has_models:
-        calls |= models.workloads(device, framework)
-    workloads = _logged_workloads(device) if refresh and not selection else list(calls)
-    seconds = seconds or tuner.default_budget(len(workloads))
-    show(f"Tuning {len(workloads)} workload(s) on {device}: at most about {seconds:.0f} s.")
-    request = tuner.Request(workloads, device, seconds, framework, None, refresh, other_gpu, calls)
-    try:
-        with common.progress_bar() as report:
-            outcomes = tuner.run_tuner(request, report)
-    except KeyboardInterrupt:
-        raise TvmopsError("interrupted; the same command resumes from the logged trials") from None
+    with _tuning_place(target, tracker, key, indices) as (device, run):
+        calls = selection.counted(device.kind)
+        if selection.has_models:
+            if tracker:
+                raise InputError("the suite models runs here, so it does not go with --tracker")
+            calls |= models.workloads(device, framework)
+        workloads = _logged_workloads(device) if refresh and not selection else list(calls)
+        seconds = seconds or tuner.default_budget(len(workloads))
+        show(f"Tuning {len(workloads)} workload(s) on {device}: at most about {seconds:.0f} s.")
+        evolves = search == "metaschedule"
+        request = tuner.Request(
+            workloads, device, seconds, framework, None, refresh, other_gpu, calls, evolves
+        )
+        try:
+            with common.progress_bar() as report:
+                outcomes = run(request, report)
+        except KeyboardInterrupt:
+            raise TvmopsError(
+                "interrupted; the same command resumes from the logged trials"
+            ) from None
 
     if winners := [outcome.winner for outcome in outcomes if outcome.winner]:
         show_winners(winners)
@@ -74,6 +98,38 @@ def tune(
             show(f"Not reached within the budget: {outcome.workload}")
     if failures := [f"{each.workload}: {each.failure}" for each in outcomes if each.failure]:
         raise TvmopsError("\n".join(failures))
+
+
+@contextlib.contextmanager
+def _tuning_place(
+    target: Target, tracker: str | None, key: str | None, indices: str | None
+) -> Iterator[tuple[Device, Callable[..., Any]]]:
+    """The device, and the function that runs a request on it, alone or on a fleet."""
+    from tvmops.fleet import foreman, links, rpc
+    from tvmops.tuning import tuner
+
+    if (tracker is None) != (key is None):
+        raise InputError("--tracker and --key go together")
+    if tracker is None and indices is None:
+        yield target.find(), tuner.run_tuner
+        return
+    if tracker is not None and indices is not None:
+        raise InputError("--devices is for this machine, so it does not go with --tracker")
+    with contextlib.ExitStack() as stack:
+        source: links.Source
+        if tracker is not None and key is not None:
+            source = rpc.Tracker(rpc.parse_address(tracker), rpc.check_key(key))
+        else:
+            source = stack.enter_context(links.on_this_machine(_gpus_at(indices or "")))
+        device, first = foreman.agree_on_device(source.first(), target if target.is_named else None)
+        yield device, lambda request, report: foreman.Foreman(request, source, report).run(first)
+
+
+def _gpus_at(text: str) -> list[Device]:
+    words = text.replace(",", " ").split()
+    if not words or not all(re.fullmatch("[0-9]{1,3}", word) for word in words):
+        raise InputError(f"--devices takes the numbers of GPUs, such as 0,1, not {text!r}")
+    return [devices.find("cuda", index) for index in dict.fromkeys(map(int, words))]
 
 
 def show_winners(winners: list[Record]) -> None:

@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tvmops.device import Device
@@ -111,8 +112,11 @@ class Framework(ABC):
     def describe(self, array: Array) -> Description | None:
         """None for a symbol."""
 
+    def native(self, call: Call) -> Runner:
+        return call.operator.own_fallback(call.options) or self._native(call)
+
     @abstractmethod
-    def native(self, call: Call) -> Runner: ...
+    def _native(self, call: Call) -> Runner: ...
 
     @abstractmethod
     def launcher(self, call: Call, launch: Launch) -> Launcher: ...
@@ -120,8 +124,9 @@ class Framework(ABC):
     def learn(self, route: Route, arrays: Arrays, options: tuple[Any, ...], result: Array) -> None:  # noqa: B027
         """Teach `recall` what this call did."""
 
-    def build_glue(self) -> None:  # noqa: B027
-        """Compile now what a first call would."""
+    def build_glue(self) -> list[Path]:
+        """Compile now what a first call would, and return those files."""
+        return []
 
     def differentiable(self, call: Call, training: Training) -> Runner:
         """Runs the forward kernel, and has the framework's autograd run the backward pass."""

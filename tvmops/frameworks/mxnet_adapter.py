@@ -90,7 +90,7 @@ class MXNet(Framework):
             if type(array) not in _DENSE_TYPES:
                 return "an array is sparse"
         is_listed = (call.operator.name, call.dtype == "float32") in _AMP_CASTS
-        if is_listed and self.casts_operands(call.kind):
+        if (is_listed or call.operator.function) and self.casts_operands(call.kind):
             return "AMP changes the operands' dtype"
         return ""
 
@@ -114,6 +114,8 @@ class MXNet(Framework):
         return bool(getattr(sys.modules.get(_AMP), "_amp_initialized", False))
 
     def has_operator(self, call: Call) -> bool:
+        if call.operator.function:
+            return True
         if (call.dtype, call.kind) == ("float16", "cpu"):
             return call.operator.is_elementwise  # the others fail, or sum in half precision
         return call.dtype != "bfloat16"
@@ -121,7 +123,7 @@ class MXNet(Framework):
     def result_shape(self, array: Array, shape: Shape) -> Shape:
         return shape if shape or isinstance(array, NUMPY_LIKE) else (1,)
 
-    def native(self, call: Call) -> Runner:
+    def _native(self, call: Call) -> Runner:
         return self._in_float32_if_needed(call, mxnet_operators.native(call))
 
     def _in_float32_if_needed(self, call: Call, run: Runner) -> Runner:

@@ -72,9 +72,9 @@ class NumPy(Framework):
         return "contiguous" if array.flags.c_contiguous else "other"
 
     def has_operator(self, call: Call) -> bool:
-        return call.operator.name in numpy_operators.OWN
+        return call.operator.name in numpy_operators.OWN or bool(call.operator.function)
 
-    def native(self, call: Call) -> Runner:
+    def _native(self, call: Call) -> Runner:
         run = numpy_operators.native(call)
         return (lambda *arrays: np.asanyarray(run(*arrays))[()]) if _is_scalar(call) else run
 

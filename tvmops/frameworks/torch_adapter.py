@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -97,7 +98,7 @@ class Torch(Framework):
         has_format = array.ndim in torch_operators.CHANNELS_LAST
         return "channels_last" if has_format and array.movedim(1, -1).is_contiguous() else "other"
 
-    def native(self, call: Call) -> Runner:
+    def _native(self, call: Call) -> Runner:
         return torch_operators.native(call)
 
     def launcher(self, call: Call, launch: Launch) -> Launcher:
@@ -128,8 +129,8 @@ class Torch(Framework):
             if lesson := torch_recall.lesson_of(route, route.run, arrays, result):
                 native.learn(route.call.operator, arrays, options, lesson)
 
-    def build_glue(self) -> None:
-        torch_recall.module()
+    def build_glue(self) -> list[Path]:
+        return [torch_recall.build().path] if torch_recall.module() else []
 
     def differentiable(self, call: Call, training: Training) -> Runner:
         return torch_autograd.differentiable(call, training)
@@ -214,7 +215,8 @@ class Torch(Framework):
 def _allocator(call: Call) -> Runner:
     """A function from the first operand to a new result."""
     shape = call.result_shape
-    if shape == call.shapes[0] and call.order != "other":
+    keeps_strides = call.operator.is_elementwise or 1 not in shape  # such an axis may have any
+    if shape == call.shapes[0] and call.order != "other" and keeps_strides:
         return torch.empty_like
     if call.order != "channels_last":
         return lambda first: first.new_empty(shape)

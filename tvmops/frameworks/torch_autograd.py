@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tvmops.frameworks import torch_operators
+from tvmops import frameworks
 from tvmops.frameworks.framework import Array, Call, Runner
 
 if TYPE_CHECKING:
@@ -22,6 +23,10 @@ class _Kernels(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, training: Training, *arrays: Array) -> Array:
         result, saved = training.forward(arrays)
+        needed = list(itertools.compress(call.names, ctx.needs_input_grad[2:]))
+        saved = {
+            name: each for name, each in saved.items() if not call.operator.spares(name, needed)
+        }
         ctx.call, ctx.training = call, training
         ctx.save_for_backward(*saved.values())
         ctx.names = tuple(saved)
@@ -48,7 +53,10 @@ def by_pytorch(call: Call, saved: dict[str, Array], dy: Array) -> list[Array]:
     is_recording = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view each, because one tensor may be both gamma and beta.
-        arrays = [saved[name].view_as(saved[name]) for name in call.names]
+        arrays = [
+            saved[name].view_as(saved[name]) if name in saved else dy.new_zeros(shape)
+            for name, shape in zip(call.names, call.shapes, strict=True)
+        ]
         arrays = [each if each.requires_grad else each.detach().requires_grad_() for each in arrays]
-        result = torch_operators.native(call)(*arrays)
+        result = frameworks.load("torch").native(call)(*arrays)
     return list(torch.autograd.grad(result, arrays, dy, create_graph=is_recording))

@@ -7,27 +7,30 @@ which the compiler can fuse.
 import ast
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tvmops import device, frameworks
-from tvmops.frameworks import torch_autograd, torch_operators, torch_precision
-from tvmops.frameworks.framework import Array, Arrays, Call
+from tvmops.frameworks import torch_autograd, torch_precision
+from tvmops.frameworks.framework import Array, Arrays, Call, Runner
 from tvmops.ops import OPERATORS
 from tvmops.records import Settings
 from tvmops.runtime import dispatch, modes, policy, tallies
 from tvmops.workload import ITEM_BYTES
 
+_CONSTANTS = bool, int, float, str, tuple, type(None)
 _read_options = functools.lru_cache(ast.literal_eval)
 
 
 def trace(name: str, arrays: Arrays, options: tuple[Any, ...], out: Array) -> Array:
     """TorchDynamo traces this."""
-    if not isinstance(arrays[0], torch.Tensor):
+    are_constants = all(isinstance(each, _CONSTANTS) for each in options)
+    if not (are_constants and isinstance(arrays[0], torch.Tensor)):
         return _outside_the_graph(OPERATORS[name], arrays, options, out)
     # Reading the mode makes another one compile the graph again.
-    result = _lower(name, modes.thread.name, options, *arrays)
+    result = _lower(name, modes.thread.name, options, out, *arrays)
     return result if out is None else out.copy_(result)
 
 
@@ -37,12 +40,13 @@ def _outside_the_graph(*call: Any) -> Array:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _lower(name: str, _mode: str, options: tuple[Any, ...], *arrays: Array) -> Array:
+def _lower(name: str, _mode: str, options: tuple[Any, ...], out: Array, *arrays: Array) -> Array:
     options = tuple(map(_constant, options))
-    call = _describe(name, arrays, options)
+    call = replace(_describe(name, arrays, options, out), has_out=False)
     if _wants_kernel(call, arrays):
+        _define(name)
         return getattr(torch.ops.tvmops, name)(list(arrays), repr(options))
-    return torch_operators.native(call)(*arrays)
+    return _native(call)(*arrays)
 
 
 def _wants_kernel(call: Call, arrays: Sequence[Array]) -> bool:
@@ -76,17 +80,24 @@ def _constant(option: Any) -> Any:
     return kinds[type(option)](option) if type(option) in kinds else option
 
 
-def _describe(name: str, arrays: Sequence[Array], options: tuple[Any, ...]) -> Call:
-    return frameworks.describe_call(OPERATORS[name], tuple(arrays), options, None)[1]
+def _describe(
+    name: str, arrays: Sequence[Array], options: tuple[Any, ...], out: Array = None
+) -> Call:
+    return frameworks.describe_call(OPERATORS[name], tuple(arrays), options, out)[1]
 
 
+def _native(call: Call) -> Runner:
+    return frameworks.load("torch").native(call)
+
+
+@functools.cache
 def _define(name: str) -> None:
     def run(arrays: list[torch.Tensor], options: str) -> torch.Tensor:
         result: torch.Tensor = dispatch.run(OPERATORS[name], tuple(arrays), _read_options(options))
         return result
 
     def outline(arrays: list[Array], options: str) -> Array:
-        return torch_operators.native(_describe(name, arrays, _read_options(options)))(*arrays)
+        return _native(_describe(name, arrays, _read_options(options)))(*arrays)
 
     def save(ctx: Any, inputs: tuple[list[Array], str], output: Array) -> None:
         ctx.save_for_backward(*inputs[0])

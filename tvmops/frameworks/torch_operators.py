@@ -69,6 +69,7 @@ def _softmax(call: Call) -> Runner:
     axis, temperature = call.options["axis"], call.options["temperature"]
     if temperature is None:
         return _in_format(call, lambda x: _own.softmax(x, axis))
+    temperature = float(temperature)
 
     def in_float32(x: Array) -> Array:
         result = _own.softmax(x.float() / temperature, axis)

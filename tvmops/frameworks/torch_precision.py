@@ -39,11 +39,15 @@ def reader(call: Call) -> Callable[[], Any] | None:
 
 
 def autocast_dtype(operator: Operator, kind: str) -> torch.dtype:
-    """Products go to half precision, and reductions may go to float32."""
+    """Products go to half precision, and a GPU's reductions to float32."""
     return torch.float32 if operator.is_memory_bound else torch.get_autocast_dtype(kind)
 
 
 def autocast_changes(call: Call) -> bool:
+    if call.operator.function:
+        return True  # it may, in any of the operators of the user's fallback
+    if call.kind == "cpu" and call.operator.is_memory_bound:
+        return False
     goal = autocast_dtype(call.operator, call.kind)
     return not call.operator.is_elementwise and goal != getattr(torch, call.dtype)
 

@@ -70,7 +70,7 @@ def lesson_of(
 def module() -> Any:
     """None, after one warning, if it cannot be built."""
     try:
-        spec = importlib.util.spec_from_file_location(_SOURCE.stem, _build().path)
+        spec = importlib.util.spec_from_file_location(_SOURCE.stem, build().path)
         assert spec
         assert spec.loader
         native = importlib.util.module_from_spec(spec)
@@ -85,7 +85,7 @@ def module() -> Any:
     return native
 
 
-def _build() -> cache.Binary:
+def build() -> cache.Binary:
     source_hash, folder = cache.digest_files([_SOURCE]), Path(torch.__file__).parent
     versions = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
     path = cache.path_for(_SOURCE.stem, (source_hash, versions))

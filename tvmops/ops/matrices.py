@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -126,8 +126,10 @@ class MatrixOperator(ProductOperator):
         own = self.gradient_workload(name, workload)
         named = zip(self._gradient_factors(name, workload), own.shapes, strict=True)
         factors = (arrays[factor].reshape(shape) for (factor, _), shape in named)
-        product = getattr(library, own.operator)(*factors, **dict(own.options))
-        return product.reshape(arrays[name].shape)
+        return getattr(library, own.operator)(*factors, **dict(own.options))
+
+    def spares(self, name: str, needed: Collection[str]) -> bool:
+        return name == "bias" or not any(each != name for each in self.required if each in needed)
 
     def gradient_workload(self, name: str, workload: Workload) -> Workload:
         stack, (_, m, n, _) = workload.shapes[0][:-2], self.sizes(workload)

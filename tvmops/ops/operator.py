@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tvmops.workload import ITEM_BYTES, Options, Shape, Workload
@@ -67,6 +68,21 @@ class Operator(ABC):
     #: Whether `workload.backward()` has kernels. They take `dy`, and return a gradient `d<name>`
     #: for each array of the call.
     has_backward = False
+    #: Set only in a user's operator.
+    function: Callable[..., Any] | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Of a user's definition, whose records go stale when it changes."""
+        return ""
+
+    def own_fallback(self, options: Options) -> Callable[..., Any] | None:
+        """The user's, in place of the adapters'."""
+        return None
+
+    def cached_files(self, workload: Workload) -> list[Path]:
+        """What a call needs in the cache, besides binaries."""
+        return []
 
     @abstractmethod
     def workload(self, shapes: tuple[Shape, ...], dtype: str, options: Options) -> Workload:
@@ -97,6 +113,24 @@ class Operator(ABC):
         """The arrays that the definition's stages pass to each other."""
         return ()
 
+    def stages(self, workload: Workload) -> tuple[Operand, ...]:
+        """Those that the definition allocates itself, which a schedule may do away with."""
+        return ()
+
+    def static_prim_func(self, workload: Workload) -> Any:
+        """The definition at the workload's sizes."""
+        from tvm import tirx
+
+        definition = self.definition(workload)
+        assert definition
+        function = definition.prim_func()
+        arrays = (*self.operands(workload), *self.intermediates(workload))
+        sized = {
+            parameter: tirx.decl_buffer([tirx.const(size, "int64") for size in shape], dtype)
+            for parameter, (_, shape, dtype) in zip(function.params, arrays, strict=False)
+        }
+        return function.specialize(sized)
+
     def scalars(self, options: Options) -> tuple[float, ...]:
         """What a kernel takes at run time, after its arrays."""
         return ()
@@ -121,12 +155,16 @@ class Operator(ABC):
     def gradient(
         self, name: str, workload: Workload, arrays: Mapping[str, Any], library: Any
     ) -> Any:
-        """Without backward kernels: one array's gradient, from the call's arrays and `dy`.
+        """Without backward kernels: one array's gradient in any shape, from `dy` and the others.
 
         `library` has the tvmops functions. It is not asked of operators for which the frameworks'
         adapters have gradients.
         """
         raise NotImplementedError
+
+    def spares(self, name: str, needed: Collection[str]) -> bool:
+        """Whether these arrays' gradients can do without that array, which may then change."""
+        return False
 
     def gradient_workload(self, name: str, workload: Workload) -> Workload | None:
         """That of the call which `gradient` makes, if it makes one."""

@@ -62,6 +62,8 @@ def whole_number(name: str, value: object) -> int:
 
 
 def finite_number(name: str, value: object) -> float:
+    if type(value).__name__ == "ndarray" and not getattr(value, "ndim", 1):
+        value = value[()]  # type: ignore[index]  # what torch.compile makes of NumPy's numbers
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not math.isfinite(value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -55,7 +55,11 @@ class Product(Definition, Generic[Sizes]):
     def prim_func(self, index: str = "int64") -> Any:
         from tvm import te
 
-        sizes = self.symbols(lambda name: te.var(name, index))
+        return self.at_sizes(self.symbols(lambda name: te.var(name, index)))
+
+    def at_sizes(self, sizes: Sizes) -> Any:
+        from tvm import te
+
         *inputs, _ = (
             te.placeholder(shape, kind, name) for name, shape, kind in self.operands(sizes)
         )
@@ -97,6 +101,9 @@ class ProductOperator(Operator):
     def sizes(self, workload: Workload) -> Any:
         """Those that the definition takes."""
 
+    def static_prim_func(self, workload: Workload) -> Any:
+        return self.definition(workload).at_sizes(self.sizes(workload))
+
     def check(self, options: Options) -> None:
         check_activation(options.get("activation"))
 
@@ -117,6 +124,9 @@ class ProductOperator(Operator):
     def has_work(self, workload: Workload) -> bool:
         is_only_bias = workload.get("bias", False) and self.outputs(workload)[0].size > 0
         return is_only_bias or super().has_work(workload)
+
+    def spares(self, name: str, needed: Collection[str]) -> bool:
+        return name == "bias"
 
     def in_training(self, workload: Workload) -> Workload:
         """The activation is left to the framework, whose gradient needs what came before it."""

@@ -32,8 +32,8 @@ _ARRAY_NAMES = {
     "GroupNorm": ("data", "gamma", "beta"),
 }
 
-#: Apart from the blocks, which may be copied or pickled.
-_runners: "weakref.WeakKeyDictionary[Any, _Runner]" = weakref.WeakKeyDictionary()
+#: By the ids of the blocks, which may be copied or pickled, and may not be hashable.
+_runners: dict[int, "_Runner"] = {}
 
 
 def install(undoing: ExitStack) -> None:
@@ -65,9 +65,11 @@ class _Intercepted:
     def __call__(self, *arrays: Array) -> Any:
         if mxnet_operators.is_tracing():
             return self._whole(*arrays)
-        runner = _runners.get(self._block)
+        key = id(self._block)
+        if not (runner := _runners.get(key)):
+            weakref.finalize(self._block, _runners.pop, key, None)
         if runner is None or runner.whole is not self._whole:
-            runner = _runners[self._block] = _Runner(self._block, self._whole)
+            runner = _runners[key] = _Runner(self._block, self._whole)
         return runner(*arrays)
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import wrapt
 from torch.jit import _builtins
 
 from tvmops.frameworks import torch_recall
@@ -35,9 +36,12 @@ class _Function(StandIn):
     def __init__(self, place: str, translate: Callable[..., requests.Request | str]) -> None:
         super().__init__(place)
         self._translate, self._is_method = translate, place.startswith("torch.Tensor.")
+        self._name = place.rpartition(".")[2]
         self._recall: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_dynamo_compiling() and self._is_method:  # it knows methods only by their names
+            return getattr(args[0], self._name)(*args[1:], **kwargs)
         if _is_dynamo_compiling() or not self.is_active:
             return self.own(*args, **kwargs)
         result = self._recall and self._recall(self, args, kwargs)
@@ -88,9 +92,9 @@ def install(undoing: ExitStack) -> None:
 
 
 @functools.cache
-def _stand_ins() -> list[StandIn]:
+def _stand_ins() -> list[_Function]:
     """They last, because TorchScript knows functions by their addresses."""
-    functions: list[StandIn] = [
+    functions = [
         _Function(f"{holder}.{name}", translate)
         for name, (translate, holders) in _PLACES.items()
         for holder in holders
@@ -98,4 +102,18 @@ def _stand_ins() -> list[StandIn]:
     for function in functions:
         if operator := _builtins._find_builtin(function.own):
             _builtins._register_builtin(function, operator)
+    wrapt.register_post_import_hook(lambda _: _introduce_to_dynamo(functions), "torch._dynamo")
     return functions
+
+
+def _introduce_to_dynamo(functions: list[_Function]) -> None:
+    """Have it take each for PyTorch's own, or a `__torch_function__` would not recognise one."""
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def as_own(builder: Any, function: _Function) -> Any:
+        builder.install_guards(GuardBuilder.ID_MATCH)
+        return VariableBuilder(builder.tx, AttrSource(builder.source, "own"))(function.own)
+
+    VariableBuilder._id_dispatch().update({id(f): as_own for f in functions if not f._is_method})

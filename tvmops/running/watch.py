@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing.util
 import os
 import shutil
+import sys
 import uuid
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from tvmops import patching
 from tvmops.running import VARIABLE, Run
 from tvmops.runtime import tallies
 from tvmops.runtime.tallies import Outcome
+
+_FIRST_PATH = list(sys.path)
 
 
 def begin() -> None:
@@ -41,6 +44,7 @@ def _end(run: Run) -> None:
 
 
 def _report(run: Run, counted: list[tuple[Outcome, int]]) -> None:
+    sys.path[:] = _FIRST_PATH  # the script's folder may hold a rich.py
     from tvmops.running import summary  # rich would slow every start
 
     for path in Path(run.folder).glob("*.json"):

@@ -6,12 +6,13 @@ import inspect
 import logging
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from tvmops.folders import PACKAGE
 from tvmops.runtime import cache, compiler, glue
 from tvmops.schedules.family import Candidate
-from tvmops.worker import Worker
+from tvmops.worker import Result, Worker
 
 _BUILD_SECONDS = 300
 
@@ -36,6 +37,12 @@ def obtain(candidate: Candidate) -> cache.Binary:
         return build(candidate, worker)
 
 
+def in_builder(function: Callable[..., Result], *args: object) -> Result:
+    """For other work that needs TVM."""
+    worker, _ = _builder(os.getpid())
+    return worker.call(function, *args, timeout=_BUILD_SECONDS)
+
+
 def _path(candidate: Candidate) -> Path:
     family, device = candidate.family, candidate.device
     target = device.arch, device.multiprocessors
@@ -49,6 +56,7 @@ def _path(candidate: Candidate) -> Path:
 def _hash_sources(family_file: Path) -> str:
     """Kernels share pieces, so any edit to the code that writes one rebuilds them all."""
     shared = [*(PACKAGE / "schedules").rglob("*.py"), *(PACKAGE / "ops").glob("*.py")]
+    shared.append(PACKAGE / "custom" / "compute.py")
     builders = [PACKAGE / "runtime" / "compiler.py", PACKAGE / "runtime" / "nvrtc.py"]
     return cache.digest_files({family_file, *shared, *builders})
 

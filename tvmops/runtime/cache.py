@@ -45,6 +45,11 @@ def find(path: Path) -> Binary | None:
     return Binary(path, body[-_DIGEST_LENGTH:].decode())
 
 
+def content_of(path: Path) -> bytes:
+    """What `publish` was given to write."""
+    return path.read_bytes()[: -2 * _DIGEST_LENGTH]
+
+
 def publish(path: Path, source_hash: str, write: Callable[[Path], object]) -> Binary:
     """Have `write` make the file, then rename it into place, so that no reader sees a part."""
     try:

@@ -74,12 +74,12 @@ def assembly(candidate: Candidate) -> str:
 def _compile(function: Any, candidate: Candidate) -> Any:
     import tvm
 
-    with tvm.target.Target(_target(candidate.device)) as target:
+    with tvm.target.Target(target_of(candidate.device)) as target:
         function = function.with_attr("global_symbol", "main")
         return tvm.tirx.build(tvm.IRModule({"main": function}), target, candidate.family.pipeline)
 
 
-def _target(device: Device) -> dict[str, Any]:
+def target_of(device: Device) -> dict[str, Any]:
     if device.kind == "cuda":
         host = {"kind": "llvm", "mtriple": f"{platform.machine()}-linux-gnu"}
         return {"kind": "cuda", "arch": device.arch, "host": host}

@@ -195,6 +195,8 @@ class Plan:
 
         framework, call = self._framework, self._call
         launch = Launch(kernel, workload, threads, call.options)
+        if call.operator.function:
+            call = replace(call, result_shape=launch.outputs[0].shape)
         if not trains:
             launcher = framework.launcher(call, launch)
             return lambda *arrays, out=None: launcher(arrays, out)[0], launch.alignment, launch

@@ -65,8 +65,10 @@ def with_separate_gradients(
     def by_tvmops(arrays: Mapping[str, Array], needed: Sequence[bool]) -> list[Array]:
         with modes.using(mode):
             return [
-                call.operator.gradient(name, workload, arrays, tvmops) if is_needed else None
-                for name, is_needed in zip(call.names, needed, strict=True)
+                call.operator.gradient(name, workload, arrays, tvmops).reshape(shape)
+                if is_needed
+                else None
+                for name, shape, is_needed in zip(call.names, call.shapes, needed, strict=True)
             ]
 
     gradients = framework.gradients(bare) or by_tvmops

@@ -11,9 +11,11 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 
 from tvmops import frameworks
 from tvmops.device import Device
+from tvmops.errors import TvmopsError
 from tvmops.frameworks.framework import Arrays, Call, Runner
 from tvmops.ops import OPERATORS
 from tvmops.records import Clock, Comparison, Settings
@@ -25,6 +27,7 @@ from tvmops.tuning.invocation import Invocation
 from tvmops.workload import Workload
 
 _QUEUED_CALLS = 16
+_DISAGREEMENT = 0.05  # of the largest element, which no dtype's rounding explains
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,10 @@ class Arena:
             results = self.invocation.download(contender.function(*self.sets[0]))
         if _count_kernel_calls() > kernel_calls:
             return verify.check(results, self.example)
-        return verify.measure(results, self.example)[0]
+        error = verify.measure(results, self.example)[0]
+        if self.invocation.operator.function and not error < _DISAGREEMENT:
+            raise TvmopsError(f"its fallback and its definition disagree, by {error:.0%}")
+        return error
 
     def time(
         self,
@@ -139,8 +145,8 @@ def reaches(framework_name: str, device: Device, precision: str | None) -> bool:
     return framework.reaches(device)
 
 
-def build_glue(framework_name: str) -> None:
-    frameworks.load(framework_name).build_glue()
+def build_glue(framework_name: str) -> list[Path]:
+    return frameworks.load(framework_name).build_glue()
 
 
 def can_call(framework_name: str, workload: Workload) -> bool:

@@ -30,7 +30,8 @@ class CostModel:
 
     def learn(self, workload: Workload, candidate: Candidate, kernel_us: float) -> None:
         """A failed candidate's time is infinite."""
-        self._samples.append((workload, _features(workload, candidate), 1 / kernel_us))
+        if candidate.family.is_listed:
+            self._samples.append((workload, _features(workload, candidate), 1 / kernel_us))
 
     def pick(self, workload: Workload, untried: Sequence[Candidate], count: int) -> list[Candidate]:
         """Mostly the best by the model, and a few at random in case it is wrong."""
@@ -43,7 +44,7 @@ class CostModel:
 
     def _rank(self, workload: Workload, candidates: list[Candidate]) -> list[Candidate]:
         samples = self._samples[-_MOST_SAMPLES:]
-        if len(samples) < _LEAST_SAMPLES or not candidates:
+        if len(samples) < _LEAST_SAMPLES or len(candidates) < 2:
             return candidates
         best: dict[Workload, float] = defaultdict(float)
         for measured, _, speed in samples:

@@ -2,6 +2,7 @@
 
 from tvmops import device as devices
 from tvmops.device import Device
+from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.workload import ITEM_BYTES, Workload
 
@@ -16,7 +17,10 @@ def refusal(workload: Workload, device: Device) -> str:
         return f"there are no kernels for {workload.dtype}"
     if reason := operator.why_untunable(workload):
         return reason
-    size = operator.bytes_moved(workload)
+    try:
+        size = operator.bytes_moved(workload)
+    except TvmopsError as error:  # from a user's definition
+        return str(error)
     outputs = operator.outputs(workload)[0].size
     on_host = (_DEVICE_COPIES + 1) * size + _HOST_BYTES_PER_OUTPUT * outputs
     for where, needed in [(device, _DEVICE_COPIES * size), (devices.cpu(), on_host)]:

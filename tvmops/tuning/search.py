@@ -1,21 +1,24 @@
 """The search for one workload's fastest kernel. Every trial goes to the log as it ends."""
 
+import collections
 import datetime
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent import futures
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tvmops import log
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
+from tvmops.ops import OPERATORS
 from tvmops.records import Comparison, Record
 from tvmops.runtime import glue
 from tvmops.runtime.cache import Binary
 from tvmops.schedules.family import Candidate
-from tvmops.tuning import testbed
+from tvmops.tuning import evolution, testbed
 from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.pools import Builders
 from tvmops.worker import Worker, WorkerTimeoutError
@@ -36,12 +39,21 @@ class Equipment:
     device: Device
     builders: Builders
     measurer: Worker
+    evolver: Worker  # runs MetaSchedule's search
     model: CostModel
     threads: int
 
 
 class Search:
-    def __init__(self, workload: Workload, space: list[Candidate], equipment: Equipment) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        space: list[Candidate],
+        equipment: Equipment,
+        origin: Candidate | None = None,
+    ) -> None:
+        """With an `origin`, MetaSchedule proposes more candidates once the space is spent."""
+        self._origin, self._proposed = origin, collections.deque[Candidate]()
         self.workload, self.space, self._tools = workload, space, equipment
         self.times: dict[Candidate, float] = {}  # in µs; infinite for a failure
         self.last_failure = ""
@@ -50,6 +62,9 @@ class Search:
     @property
     def best_us(self) -> float:
         return min(self.times.values(), default=math.inf)
+
+    def admits(self, candidate: Candidate) -> bool:
+        return not candidate.family.is_listed or candidate in self.space
 
     def remember(self, candidate: Candidate, kernel_us: float | None) -> None:
         self.times[candidate] = kernel_us or math.inf
@@ -74,6 +89,8 @@ class Search:
             untried = [candidate for candidate in self.space if candidate not in taken]
             for candidate in self._tools.model.pick(self.workload, untried, batch - len(building)):
                 building[builders.build(candidate)] = candidate
+            while len(building) < batch and (evolved := self._evolve(deadline)):
+                building[builders.build(evolved)] = evolved
             if not building:
                 break
             built, _ = futures.wait(building, deadline - time.monotonic(), enough)
@@ -109,6 +126,22 @@ class Search:
         binary = self._tools.builders.build(winner).result()
         fields = vars(measured) | {"comparisons": tuple(comparisons)}
         return self._log("winner", winner, source_hash=binary.source_hash, **fields)
+
+    def _evolve(self, deadline: float) -> Candidate | None:
+        origin, seconds = self._origin, deadline - time.monotonic()
+        if origin and not self._proposed and seconds > 0:
+            own = {each.config: us for each, us in self.times.items() if not each.family.is_listed}
+            try:
+                found = self._tools.evolver.call(evolution.propose, origin, own, timeout=seconds)
+            except WorkerTimeoutError:
+                found = []
+            except TvmopsError as error:
+                message = f"MetaSchedule cannot search '{self.workload}': {error}"
+                warnings.warn(message.partition("\n")[0], RuntimeWarning, stacklevel=2)
+                found = []
+            self._proposed.extend(replace(origin, config=config) for config in found)
+            self._origin = origin if found else None
+        return self._proposed.popleft() if self._proposed else None
 
     def _try(self, candidate: Candidate, build: futures.Future[Binary], deadline: float) -> None:
         try:
@@ -153,6 +186,7 @@ class Search:
             tvm=glue.tvm_version(),
             date=datetime.date.today().isoformat(),
             threads=self._tools.threads,
+            definition=OPERATORS[self.workload.operator].fingerprint,
             **fields,
         )
         log.append(log.path_for(device), [record])

@@ -38,6 +38,9 @@ class Request:
     must_also_fit: Device | None = None  # narrows the space to another GPU's
     #: If a program calls some more than once, the budget follows its time. Else shares are equal.
     calls: Mapping[Workload, int] = field(default_factory=dict)
+    evolves: bool = False  # whether MetaSchedule searches, in place of the families' spaces
+    #: Which of how many parts of each space to search. Only a search of the whole has a winner.
+    part: tuple[int, int] = (0, 1)
 
 
 @dataclass
@@ -59,47 +62,80 @@ def default_budget(workloads: int) -> float:
 
 
 def run_tuner(request: Request, report: Reporter = lambda spent, doing: None) -> list[Outcome]:
-    request = _in_order(request)
-    outcomes = {
-        workload: Outcome(workload, failure=limits.refusal(workload, request.device))
-        for workload in request.workloads
-    }
-    if measurable := [outcome for outcome in outcomes.values() if not outcome.failure]:
-        report(0, "starting workers")
-        with contextlib.ExitStack() as stack:
-            builders = stack.enter_context(contextlib.closing(Builders()))
-            measurer = stack.enter_context(contextlib.closing(Worker()))
+    with contextlib.closing(Workshop(request.device, request.framework, request.settings)) as shop:
+        return shop.tune(request, report)
+
+
+class Workshop:
+    """The workers for one device. They start at the first need, and serve many requests."""
+
+    def __init__(
+        self, device: Device, framework: str | None, settings: Settings | None, sharers: int = 1
+    ) -> None:
+        """`sharers` is how many workshops build on this machine's cores."""
+        self._device, self._framework, self._settings = device, framework, settings
+        self._sharers, self._stack = sharers, contextlib.ExitStack()
+        self._started: tuple[Builders, Worker, Worker, list[FrameworkWorker]] | None = None
+
+    def start(self) -> tuple[Builders, Worker, Worker, list[FrameworkWorker]]:
+        if not self._started:
+            builders = Builders(len(os.sched_getaffinity(0)) // self._sharers)
+            measurer, evolver = Worker(), Worker()
+            for each in (builders, measurer, evolver):
+                self._stack.callback(each.close)
             starting = builders.start()
             glue.build()
-            peers = stack.enter_context(
-                framework_workers(request.device, request.framework, request.settings)
+            peers = self._stack.enter_context(
+                framework_workers(self._device, self._framework, self._settings)
             )
             for peer in peers:
                 peer.run(arena.build_glue)
-            threads = _count_threads(peers, measurable[0].workload, request.device)
             for builder in starting:
                 builder.result()
-            equipment = Equipment(request.device, builders, measurer, CostModel(), threads)
+            self._started = builders, measurer, evolver, peers
+        return self._started
+
+    def tune(self, request: Request, report: Reporter) -> list[Outcome]:
+        request = in_order(request)
+        outcomes = [
+            Outcome(workload, failure=limits.refusal(workload, self._device))
+            for workload in request.workloads
+        ]
+        if measurable := [outcome for outcome in outcomes if not outcome.failure]:
+            report(0, "starting workers")
+            builders, measurer, evolver, peers = self.start()
+            threads = _count_threads(peers, measurable[0].workload, self._device)
+            equipment = Equipment(self._device, builders, measurer, evolver, CostModel(), threads)
             _Run(request, equipment, peers, report).tune(measurable)
-    return list(outcomes.values())
+        return outcomes
+
+    def close(self) -> None:
+        self._stack.close()
 
 
-def _in_order(request: Request) -> Request:
+def rough_time(workload: Workload, kind: str) -> float:
+    """In bytes that take as long to move. Zero for what cannot be tuned."""
+    operator = OPERATORS[workload.operator]
+    try:
+        if not operator.why_untunable(workload):
+            return operator.bytes_moved(workload) + operator.flops(workload) / _FLOPS_PER_BYTE[kind]
+    except TvmopsError:  # a user's definition fails, which its outcome will say
+        pass
+    return 0
+
+
+def in_order(request: Request) -> Request:
     """The costliest first, in case the budget does not reach all.
 
     A backward kernel is raced together with its forward one, which must be tuned before it.
     """
     is_weighted = any(calls > 1 for calls in request.calls.values())
 
-    def rough_time(workload: Workload) -> float:
-        operator, kind = OPERATORS[workload.operator], request.device.kind
-        if not is_weighted or operator.why_untunable(workload):
-            return 0
-        work = operator.bytes_moved(workload) + operator.flops(workload) / _FLOPS_PER_BYTE[kind]
-        return request.calls[workload] * work
+    def cost(workload: Workload) -> float:
+        return is_weighted and request.calls[workload] * rough_time(workload, request.device.kind)
 
     calls: Counter[Workload] = Counter()
-    for workload in sorted(request.workloads, key=rough_time, reverse=True):
+    for workload in sorted(request.workloads, key=cost, reverse=True):
         calls.update(dict.fromkeys(workload.passes(), request.calls.get(workload, 1)))
     return replace(request, workloads=list(calls), calls=calls if is_weighted else {})
 
@@ -120,10 +156,7 @@ class _Run:
     _start: float = field(default_factory=time.monotonic)
 
     def tune(self, outcomes: list[Outcome]) -> None:
-        searches = {
-            each.workload: Search(each.workload, self._space(each.workload), self.equipment)
-            for each in outcomes
-        }
+        searches = {each.workload: self._new_search(each.workload) for each in outcomes}
         self._resume(searches)
         reached: list[tuple[Outcome, Search]] = []
         for outcome in outcomes:
@@ -142,19 +175,25 @@ class _Run:
                 share = self._weight(search) / sum(map(self._weight, waiting))
                 deadline = time.monotonic() + spare * share
                 search.explore(self._seeds(search), deadline, self._reporter(search))
-            self._close(search, outcome)
+            if self.request.part == (0, 1):
+                self._close(search, outcome)
 
     def _weight(self, search: Search) -> float:
         calls = self.request.calls
         return calls[search.workload] * search.best_us if calls else 1
 
-    def _space(self, workload: Workload) -> list[Candidate]:
-        other = self.request.must_also_fit
-        return [
+    def _new_search(self, workload: Workload) -> Search:
+        request, (part, parts) = self.request, self.request.part
+        defaults, other = schedules.defaults(workload, request.device), request.must_also_fit
+        evolves = request.evolves or OPERATORS[workload.operator].function
+        listed = [] if evolves else schedules.space(workload, request.device)[part::parts]
+        space = [
             candidate
-            for candidate in schedules.space(workload, self.request.device)
+            for candidate in dict.fromkeys([*listed, *defaults])
             if not other or candidate.family.candidate(candidate.config, workload, other)
         ]
+        origin = schedules.unscheduled(workload, request.device) if evolves else None
+        return Search(workload, space, self.equipment, origin)
 
     def _resume(self, searches: dict[Workload, Search]) -> None:
         """Take up earlier trials. Those of other workloads still teach the model."""
@@ -169,7 +208,7 @@ class _Run:
             candidate = policy.candidate_of(record, workload, device)
             if candidate is None or limits.refusal(workload, device):
                 continue
-            if workload in searches and candidate in searches[workload].space:
+            if workload in searches and searches[workload].admits(candidate):
                 searches[workload].remember(candidate, record.kernel_us)
             else:
                 self.equipment.model.learn(workload, candidate, record.kernel_us or math.inf)
@@ -184,7 +223,11 @@ class _Run:
         ]
         won.sort(key=lambda record: record.device != device.name)
         found = (policy.candidate_of(record, search.workload, device) for record in won)
-        return [each for each in dict.fromkeys(found) if each and each in search.space]
+        return [
+            each
+            for each in dict.fromkeys(found)
+            if each and (search.admits(each) or self.request.evolves)
+        ]
 
     def _defaults(self, search: Search) -> list[Candidate]:
         defaults = schedules.defaults(search.workload, self.request.device)
@@ -233,7 +276,8 @@ class _Run:
     def _reporter(self, search: Search) -> Callable[[], None]:
         def report() -> None:
             best = f", best {search.best_us:,.1f} µs" if search.best_us < math.inf else ""
-            tried = f"{len(search.times)} of {len(search.space)} tried{best}"
+            space = f" of {len(search.space)}" if len(search.times) < len(search.space) else ""
+            tried = f"{len(search.times)}{space} tried{best}"
             self.report(self._spent(), f"{search.workload}: {tried}")
 
         return report

@@ -1,5 +1,6 @@
 """Whether results are right, and how far they are from the float64 ones."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ def measure(results: Sequence[NDArray[Any]], example: Example) -> tuple[float, l
 
 
 def _compare(result: NDArray[Any], expected: Expected) -> tuple[float, int]:
+    if result.size != expected.reference.size:
+        return math.inf, result.size
     arrays = [array.reshape(-1) for array in (result, *expected)]
 
     def compare_chunk(start: int) -> tuple[float, float, int]:

@@ -1,0 +1,55 @@
+"""`tvmops build --output` and `tvmops logs merge`."""
+
+import pytest
+
+import tvmops
+from tests.cli.test_commands import run
+from tests.support import log_a_call, make_record, run_script
+from tvmops import device, log
+from tvmops.parsing import parse_workload
+
+ONE, TWO = (parse_workload(f"softmax {rows}x8 float32") for rows in (1, 2))
+
+
+def test_a_built_folder_serves_read_only_and_without_a_compiler(front, tmp_path):
+    log_a_call(tvmops.softmax, (front.random(64, 64),), {}, waited=0.5)
+    log_a_call(tvmops.softmax, (front.random(64, 64),), {})
+    if front.name not in ("torch", "mxnet"):
+        pytest.skip("each kind of glue is covered")
+    run(f"build --output {(folder := tmp_path / 'built')}")
+    before = {path: path.stat().st_mtime_ns for path in [folder, *folder.iterdir()]}
+    script = f"""
+        import tvmops
+        from tests.support import Front, calls
+        front = Front({front.name!r}, {front.device.kind!r})
+        for rows in (64, 64, 70):
+            assert abs(front.values(tvmops.softmax(front.random(rows, 64))).sum() - rows) < 1e-3
+        assert calls("tuned") == 3
+    """
+    folders = dict.fromkeys(["TVMOPS_LOG_DIR", "TVMOPS_CACHE_DIR"], str(folder))
+    assert "tvmops" not in run_script(script, CXX="none", **folders)[1]
+    assert {path: path.stat().st_mtime_ns for path in [folder, *folder.iterdir()]} == before
+
+
+def test_merging_adds_each_record_once_to_its_devices_log(tmp_path):
+    gpu = device.nominal_gpu(120)
+    first, second, other = make_record(ONE), make_record(TWO), make_record(ONE, gpu)
+    log.append(log.path_for(device.cpu()), [first])
+    log.append(tmp_path / "in" / "a.jsonl", [second, first, other, second])
+    for _ in range(2):
+        run(f"logs merge {tmp_path}/in")
+    assert log.read(log.path_for(device.cpu())).records == [first, second]
+    assert log.read(log.path_for(gpu)).records == [other]
+
+    mixed = run(f"logs merge {tmp_path}/in --output {tmp_path}/out.jsonl", status=2)
+    assert "one kind of device" in mixed
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_merging_names_what_it_leaves_out_and_spares_other_files(tmp_path):
+    log.append(source := tmp_path / "a.jsonl", [make_record(ONE)])
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    assert "is no log" in run(f"logs merge {source} --output {notes}", status=2)
+    assert notes.read_text() == "mine"
+    assert "notes.txt, line 1" in run(f"logs merge {source} {notes} --output {tmp_path}/b.jsonl", 1)
+    assert log.read(tmp_path / "b.jsonl").records == [make_record(ONE)]

@@ -1,0 +1,208 @@
+"""`@tvmops.operator`, with the manual's example."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tvmops
+from tests.cli.test_commands import ON_CPU, run
+from tests.support import Front, calls, log_a_call, run_script
+from tvmops import device, log, schedules, worker
+from tvmops.errors import TvmopsError
+from tvmops.ops import OPERATORS
+from tvmops.parsing import parse_workload
+from tvmops.runtime import binaries, dispatch
+from tvmops.runtime.launch import Launch
+from tvmops.tuning import evolution, testbed
+
+MANUAL = Path(__file__).parents[1] / "docs" / "custom.md"
+EXAMPLE = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[0]
+
+
+@pytest.fixture(autouse=True)
+def forgetting_operators():
+    yield
+    for name in list(worker.preludes):
+        del OPERATORS[name], worker.preludes[name]
+
+
+@pytest.fixture
+def define(tmp_path):
+    """Runs the example after these replacements."""
+
+    def define(*edits):
+        source = EXAMPLE
+        for old, new in zip(edits[::2], edits[1::2], strict=True):
+            assert old in source
+            source = source.replace(old, new)
+        path = tmp_path / f"ops_{len(list(tmp_path.iterdir()))}.py"
+        path.write_text(source)
+        return runpy.run_path(str(path))["rmsnorm"]
+
+    return define
+
+
+def exact(x, weight, eps=1e-6):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
+@pytest.mark.parametrize("mode", ["tuned", "auto"])
+def test_both_paths_are_right_in_every_framework(front, define, mode):
+    rmsnorm, arrays = define(), (front.random(5, 24), front.random(24))
+    with tvmops.mode(mode):
+        for options in [{}, {}, {"eps": 2}]:
+            result = rmsnorm(*arrays, **options)
+            assert (type(result), result.dtype) == (type(arrays[0]), arrays[0].dtype)
+            expected = exact(*map(front.values, arrays), **options)
+            np.testing.assert_allclose(front.values(result), expected, rtol=1e-5)
+    assert calls("tuned" if mode == "tuned" else "fallback") == 3
+    assert list(tvmops.stats()) == ["rmsnorm 5x24 24 float32", "rmsnorm 5x24 24 float32 eps=2.0"]
+
+
+def test_the_example_is_tuned_explained_benchmarked_and_built(tmp_path, monkeypatch):
+    (tmp_path / "manual_ops.py").write_text(EXAMPLE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("tvmops.bench.runner._SECONDS_PER_WORKLOAD", {"cpu": 0.1})
+    workload = "rmsnorm 256x512 512 float32"
+    assert "--import" in run(f"tune {workload}", status=2)
+    given = f"--import {tmp_path}/manual_ops.py"
+    run(f"tune {workload} {given} --budget 15s {ON_CPU}")
+    *trials, winner = log.read_all()
+    assert len({each.config["trace"] for each in trials if each.kernel_us}) > 1
+    assert (winner.family, winner.definition) == (
+        "cpu.metaschedule",
+        OPERATORS["rmsnorm"].fingerprint,
+    )
+    assert "the kernel took" in run(f"explain {workload} {given} {ON_CPU}")
+    assert workload in run(f"bench {workload} {given} {ON_CPU}")
+
+    run(f"build {given} --output {tmp_path}/built")
+    script = f"""
+        import sys, numpy as np, tvmops
+        sys.path.append({str(tmp_path)!r})
+        from manual_ops import rmsnorm
+        result = rmsnorm(np.full((256, 512), 3, "float32"), np.full(512, 2, "float32"))
+        assert np.allclose(result, 2) and "tvm" not in sys.modules
+        assert tvmops.stats()[{workload!r}]["tuned"] == 1
+    """
+    folders = dict.fromkeys(["TVMOPS_LOG_DIR", "TVMOPS_CACHE_DIR"], f"{tmp_path}/built")
+    assert run_script(script, CXX="none", TVMOPS_MODE="tuned", **folders) == ("", "")
+
+
+def test_a_changed_definition_is_stale_but_a_comment_is_not(define):
+    arrays = np.ones((4, 8), "float32"), np.ones(8, "float32")
+    with_constant = "import tvmops\n", "import tvmops\nSHIFT = 0\n", "+ eps))", "+ eps + SHIFT))"
+    first = define(*with_constant)
+    log_a_call(first, arrays, {}, changes={"definition": OPERATORS["rmsnorm"].fingerprint})
+    assert (
+        tvmops.explain(define(*with_constant, "    k =", "    # why\n    k ="), *arrays).path
+        == "tuned"
+    )
+    for edit in [("te.rsqrt", "te.sqrt"), ("1e-6", "1e-5"), ("SHIFT = 0", "SHIFT = 1")]:
+        reason = tvmops.explain(define(*with_constant, *edit), *arrays).reason
+        assert "stale, measured with another definition of rmsnorm" in reason
+
+
+@pytest.mark.filterwarnings("error")
+def test_records_of_an_unknown_operator_lie_idle(define):
+    arrays = np.ones((4, 8), "float32"), np.ones(8, "float32")
+    log_a_call(define(), arrays, {}, changes={"definition": "any"})
+    del OPERATORS["rmsnorm"], worker.preludes["rmsnorm"]
+    dispatch.forget()
+    assert log.read_all() == []
+    assert "1 of the operator rmsnorm, which --import" in run("logs check")
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (("** -0.5", "** -0.4 * 2"), "its fallback and its definition disagree"),
+        (("== int(width)", "== 0"), "raised AssertionError: weight must be as long as a row"),
+        ((".astype(x.dtype))", ".astype(wide))"), "must return float32 with 1 to 5 axes"),
+    ],
+)
+def test_a_faulty_operator_is_not_logged(define, edit, cause):
+    arrays = np.ones((4, 8), "float32"), np.ones(8, "float32")
+    with pytest.raises(TvmopsError, match=cause):
+        tvmops.tune(define(*edit), *arrays, budget=0.1)
+    assert not [record for record in log.read_all() if record.kind == "winner"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (("def rmsnorm", "def softmax"), "one of tvmops's own"),
+        (("def rmsnorm", "def RMSNorm"), "small letters"),
+        (("eps=1e-6", "eps=None"), "default is a bool, int, float or str"),
+        (("eps=1e-6", "out=1"), "cannot have a parameter named out"),
+    ],
+)
+def test_a_wrong_signature_is_named(define, edit, cause):
+    with pytest.raises(ValueError, match=cause):
+        define(*edit)
+
+
+def test_another_result_shape_a_misaligned_array_and_a_logarithm():
+    @tvmops.operator(fallback=lambda x: np.log(x).sum(0))
+    def log_sum(x):
+        from tvm import te
+
+        k = te.reduce_axis((0, x.shape[0]))
+        return te.compute(x.shape[1:], lambda j: te.sum(te.log(x[k, j]), k))
+
+    x = np.arange(1, 3 * 64 + 2, dtype="float32")[1:].reshape(3, 64)
+    with tvmops.mode("tuned"):
+        np.testing.assert_allclose(log_sum(x=x), np.log(x).sum(0), rtol=1e-6)
+    workload = parse_workload("log_sum 3x64 float32")
+    (kernel,) = schedules.defaults(workload, device.cpu())
+    assert testbed.Testbed(workload, device.cpu()).verify(Launch(kernel, workload, 1)) < 1e-6
+
+
+def test_gradients_fall_back_and_the_compiler_traces_it(define):
+    torch, rmsnorm = pytest.importorskip("torch"), define()
+    x, weight = Front("torch").random(5, 24), torch.ones(24, requires_grad=True)
+    rmsnorm(x, weight).sum().backward()
+    torch.testing.assert_close(weight.grad, rmsnorm(x, weight.detach()).sum(0))
+    torch.compiler.reset()
+    with tvmops.mode("tuned"), torch.no_grad():
+        result = torch.compile(rmsnorm, fullgraph=True, backend="aot_eager")(x, weight)
+    torch.testing.assert_close(result, rmsnorm(x, weight.detach()))
+    assert calls("tuned") == 1
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "rmsnorm 64x256 256 float16",
+        "dense 32x64 48x64 float32 bias activation=relu",
+        "conv2d 1x8x8x8 8x8x3x3 float32 padding=1",
+        "softmax 16x64 float32",
+        "add 4096 4096 float32",
+    ],
+)
+def test_metaschedule_proposes_right_kernels(define, kind, text):
+    define()
+    workload, where = parse_workload(text), device.find(kind, 0)
+    origin = schedules.unscheduled(workload, where)
+    config, *_ = binaries.in_builder(evolution.propose, origin, {})
+    assert origin.family.read_config(vars(config)) == config
+    bed = testbed.Testbed(workload, where)
+    assert bed.verify(Launch(origin.family.candidate(config, workload, where), workload, 2)) < 0.005
+    bed.memory.free_all()
+
+
+def test_metaschedule_competes_with_a_built_in_operators_kernels():
+    run(f"tune dot 32x32 32x32 float32 --search metaschedule --budget 12s {ON_CPU}")
+    families = {record.family for record in log.read_all() if record.kernel_us}
+    assert {"cpu.packed_gemm", "cpu.metaschedule"} <= families
+
+
+def test_a_trace_cannot_bring_code():
+    family = schedules.named("cpu.metaschedule")
+    for word in ("pragma_import_llvm", "pragma_\\u0069mport_c"):
+        assert family.read_config({"trace": f'[["Annotate",["{word}"]]]', "workspaces": ""}) is None

@@ -1,0 +1,66 @@
+"""`tvmops build`."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import click
+
+from tvmops import device as devices
+from tvmops import folders, log, parsing
+from tvmops.cli import common
+from tvmops.cli.logs import devices_here, serving
+from tvmops.display import show
+from tvmops.errors import TvmopsError
+from tvmops.ops import OPERATORS
+from tvmops.records import Record
+from tvmops.runtime import glue, policy
+from tvmops.tuning import arena
+from tvmops.tuning.pools import Builders, framework_workers
+
+
+@click.command()
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Also gather the logs and binaries here, to serve on a host with no compiler.",
+)
+@common.import_option
+def build(output: Path | None) -> None:
+    """Compile every logged kernel for this machine, so that no call has to."""
+    winners = {device: list(serving(device)) for device in devices_here()}
+    files, candidates = [glue.build().path], set()
+    for device, records in winners.items():
+        for record in records:
+            workload = parsing.parse_workload(record.workload)
+            if candidate := policy.candidate_of(record, workload, device):
+                candidates.add(candidate)
+                files += OPERATORS[workload.operator].cached_files(workload)
+    with framework_workers(devices.cpu()) as workers:
+        files += [path for worker in workers for path in worker.run(arena.build_glue)]
+    with contextlib.closing(Builders(len(candidates))) as builders, common.progress_bar() as report:
+        for done, binary in enumerate(list(map(builders.build, candidates))):
+            report(done / len(candidates), "compiling")
+            files.append(binary.result().path)
+    if output:
+        _gather(output, files, winners)
+    show(f"{len(candidates)} kernel(s) are ready in {output or folders.cache_dir()}")
+    if output:
+        show("To serve from that folder, point both TVMOPS_LOG_DIR and TVMOPS_CACHE_DIR at it.")
+
+
+def _gather(folder: Path, files: list[Path], winners: dict[devices.Device, list[Record]]) -> None:
+    """By renaming, since a running program may have the folder's files mapped."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            for file in files:
+                shutil.copy(file, scratch)
+            for device, records in winners.items():
+                if records:  # a log's last line ranks highest
+                    log.append(Path(scratch, f"built-{log.path_for(device).name}"), records[::-1])
+            for file in Path(scratch).iterdir():
+                file.replace(folder / file.name)
+    except OSError as error:
+        raise TvmopsError(f"cannot write to {folder}: {error.strerror}") from error

@@ -1,0 +1,37 @@
+"""What a foreman and a station tell each other, in JSON."""
+
+import functools
+
+import msgspec
+
+from tvmops.device import Device
+from tvmops.folders import PACKAGE
+from tvmops.records import Record
+from tvmops.runtime import cache, glue
+
+
+class Job(msgspec.Struct, frozen=True):
+    """A `tuner.Request` for one workload; or for none, to start the station's workers."""
+
+    workload: str | None
+    framework: str | None
+    budget: float = 0
+    refresh: bool = False
+    evolves: bool = False
+    must_also_fit: Device | None = None
+    part: tuple[int, int] = (0, 1)
+    known: tuple[Record, ...] = ()  # to resume from, and for the cost model
+
+
+class News(msgspec.Struct):
+    records: list[Record]
+    is_finished: bool
+    failure: str = ""
+
+
+@functools.cache
+def version() -> str:
+    """Records hold only for the code that made them, whatever its version number."""
+    folders = [PACKAGE / name for name in ("fleet", "ops", "schedules", "tuning")]
+    code = cache.digest_files(file for folder in folders for file in folder.rglob("*.py"))
+    return f"tvmops {code[:8]} with TVM {glue.tvm_version()}"

@@ -1,0 +1,92 @@
+"""The functions that a foreman calls. Each takes and returns text, in a process of its own."""
+
+import functools
+import os
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import msgspec
+
+from tvmops import folders, log, parsing
+from tvmops.device import Device
+from tvmops.errors import InputError, TvmopsError
+from tvmops.fleet import messages
+from tvmops.fleet.messages import Job, News
+from tvmops.fleet.threads import in_background
+from tvmops.tuning.tuner import Request, Workshop
+
+FUNCTIONS = ("version", "device", "begin", "collect")
+_PATIENCE = 1.0  # seconds for which `collect` waits for news
+_GLANCE = 0.01
+
+
+class Station:
+    def __init__(self, device: Device, sharers: int = 1) -> None:
+        self._device, self._sharers = device, sharers
+        self._shop: Workshop | None = None
+        self._job: Future[str] = Future()
+        self._handed_in = self._size_read = 0
+
+    def version(self, _: str) -> str:
+        return messages.version()
+
+    def device(self, _: str) -> str:
+        return msgspec.json.encode(self._device).decode()
+
+    def begin(self, text: str) -> str:
+        job = msgspec.json.decode(text, type=Job)
+        for path in folders.log_dir().glob("*.jsonl"):
+            path.unlink()
+        if job.known:
+            log.append(folders.log_dir() / "0-known.jsonl", job.known)
+        self._handed_in = self._size_read = 0
+        self._job = in_background(self._work, job)
+        return ""
+
+    def collect(self, _: str) -> str:
+        """At once if there is news, so that a measurement never waits here to be lost."""
+        path, end = log.path_for(self._device), time.monotonic() + _PATIENCE
+        while not (self._job.done() or _size_of(path) > self._size_read or time.monotonic() > end):
+            time.sleep(_GLANCE)
+        is_finished, self._size_read = self._job.done(), _size_of(path)
+        records = log.read(path).records[self._handed_in :] if self._size_read else []
+        self._handed_in += len(records)
+        failure = self._job.result() if is_finished else ""
+        return msgspec.json.encode(News(records, is_finished, failure)).decode()
+
+    def _work(self, job: Job) -> str:
+        """Why it failed, if it did."""
+        self._shop = self._shop or Workshop(self._device, job.framework, None, self._sharers)
+        try:
+            if job.workload is None:
+                self._shop.start()
+                return ""
+            request = Request(
+                [parsing.parse_workload(job.workload)],
+                self._device,
+                job.budget,
+                refresh=job.refresh,
+                must_also_fit=job.must_also_fit,
+                evolves=job.evolves,
+                part=job.part,
+            )
+            outcomes = self._shop.tune(request, lambda spent, doing: None)
+        except (InputError, TvmopsError) as error:
+            return str(error)
+        return next((outcome.failure for outcome in outcomes if outcome.failure), "")
+
+
+@functools.cache
+def _station_here(device: Device, sharers: int, folder: str) -> Station:
+    os.environ["TVMOPS_LOG_DIR"] = folder  # the foreman keeps the log that lasts
+    return Station(device, sharers)
+
+
+def call(device: Device, sharers: int, folder: str, function: str, text: str) -> str:
+    """On this process's station, which has the folder to itself."""
+    return str(getattr(_station_here(device, sharers, folder), function)(text))
+
+
+def _size_of(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
