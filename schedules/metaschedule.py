@@ -58,15 +58,12 @@ class MetaSchedule(Family[Variant, Config]):
     def workspaces(
         self, config: Config, variant: Variant, workload: Workload
     ) -> tuple[Operand, ...]:
-        operator = OPERATORS[workload.operator]
-        if config.trace or self.kind == "cpu":
-            left = tuple(
-                Operand("stage", tuple(map(int, shape.split("x"))), dtype)
-                for shape, dtype in re.findall(_WORKSPACE, config.workspaces)
-            )
-        else:
-            left = operator.stages(workload)
-        return *operator.intermediates(workload), *left
+        if self.kind == "cuda" and not config.trace:
+            return OPERATORS[workload.operator].stages(workload)
+        return tuple(
+            Operand("stage", tuple(map(int, shape.split("x"))), dtype)
+            for shape, dtype in re.findall(_WORKSPACE, config.workspaces)
+        )
 
     def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
         from tvmops.schedules.metaschedule_kernel import scheduled

@@ -7,10 +7,9 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm.s_tir import Schedule
+from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir.schedule import Trace
 from tvm.script import tirx as T
-from tvm_ffi.dataclasses import replace
 
 from tvmops.device import Kind
 from tvmops.ops import OPERATORS
@@ -31,7 +30,13 @@ def scheduled(workload: Workload, trace: str, kind: Kind, alignment: int) -> Any
 
 def unscheduled(workload: Workload, alignment: int) -> Any:
     """TVM would take every array to begin at a multiple of 64 bytes."""
-    function = OPERATORS[workload.operator].static_prim_func(workload)
+    operator = OPERATORS[workload.operator]
+    function = operator.static_prim_func(workload)
+    # As the function's own, a schedule may move or remove the intermediates.
+    count = len(operator.operands(workload))
+    arrays = [each for each in function.params if tirx.is_buffer_var(each)]
+    owned = [*function.body.block.alloc_buffers, *arrays[count:]]
+    function = _with_arrays(function, arrays[:count], owned)
     parameter = r'(T\.Buffer\(.*?"b?float[0-9]+")\)'
     return rewritten(function, lambda script: re.sub(parameter, rf"\1, align={alignment})", script))
 
@@ -53,9 +58,14 @@ def operands_of(buffers: Iterable[Any]) -> tuple[Operand, ...]:
 
 def _with_workspaces(function: Any) -> Any:
     """TVM's own pool of GPU memory knows nothing of streams or graphs, so the caller allocates."""
-    root, lifted = function.body.block, in_global_memory(function)
-    kept = [each for each in root.alloc_buffers if each.scope() != "global"]
-    body = replace(function.body, block=replace(root, alloc_buffers=kept))
     arrays = [each for each in function.params if tirx.is_buffer_var(each)]
-    parameters = [*arrays, *lifted, *list(function.params)[len(arrays) :]]
-    return tirx.PrimFunc(parameters, body, function.ret_type, function.attrs)
+    owned = [each for each in function.body.block.alloc_buffers if each.scope() != "global"]
+    return _with_arrays(function, [*arrays, *in_global_memory(function)], owned)
+
+
+def _with_arrays(function: Any, given: list[Any], owned: list[Any]) -> Any:
+    root = function.body.block
+    block = SBlock([], [], [], root.name_hint, root.body, None, owned, [], root.annotations)
+    scalars = [each for each in function.params if not tirx.is_buffer_var(each)]
+    body = SBlockRealize([], True, block)
+    return tirx.PrimFunc([*given, *scalars], body, function.ret_type, function.attrs)

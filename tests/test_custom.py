@@ -15,7 +15,7 @@ from tvmops import device, log, schedules, worker
 from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.parsing import parse_workload
-from tvmops.runtime import binaries, dispatch
+from tvmops.runtime import binaries, compiler, dispatch
 from tvmops.runtime.launch import Launch
 from tvmops.tuning import evolution, testbed
 
@@ -194,6 +194,16 @@ def test_metaschedule_proposes_right_kernels(define, kind, text):
     bed = testbed.Testbed(workload, where)
     assert bed.verify(Launch(origin.family.candidate(config, workload, where), workload, 2)) < 0.005
     bed.memory.free_all()
+
+
+@pytest.mark.parametrize("text", ["rmsnorm 64x256 256 bfloat16", "softmax 16x64 float32"])
+def test_metaschedules_gpu_kernels_compile_with_their_workspaces(define, text):
+    define()
+    workload, gpu = parse_workload(text), device.nominal_gpu(120)
+    origin = schedules.unscheduled(workload, gpu)
+    for config in [origin.config, *binaries.in_builder(evolution.propose, origin, {})[:2]]:
+        kernel = origin.family.candidate(config, workload, gpu)
+        assert binaries.in_builder(compiler.inspect, kernel).registers > 0
 
 
 def test_metaschedule_competes_with_a_built_in_operators_kernels():

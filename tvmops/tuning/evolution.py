@@ -19,7 +19,7 @@ from tvmops.schedules.metaschedule import Config, spell_workspaces
 _BATCH = 8
 _WARM_UP = 16  # trials before the model is believed
 _MOST_RECOMPUTING = 8  # times the definition's arithmetic; such kernels can run for hours
-_MOST_WORKSPACES = 3
+_MOST_ARRAYS = 12  # that a launch describes
 
 
 def propose(default: Candidate, times: Mapping[Config, float]) -> list[Config]:
@@ -95,7 +95,11 @@ class _Evolution:
                 config = Config(trace, spell_workspaces(left))
                 is_new = config not in self._proposed and config not in self._learned
                 is_sensible = estimate_tir_flops(schedule.mod) <= most_flops
-                if is_new and is_sensible and len(left) <= _MOST_WORKSPACES:
+                if (
+                    is_new
+                    and is_sensible
+                    and len(left) + len(schedule.mod["main"].params) <= _MOST_ARRAYS
+                ):
                     configs.append(config)
                 self._proposed.add(config)
             if configs:
