@@ -13,7 +13,7 @@ ONE, TWO = (parse_workload(f"softmax {rows}x8 float32") for rows in (1, 2))
 
 def test_a_built_folder_serves_read_only_and_without_a_compiler(front, tmp_path):
     log_a_call(tvmops.softmax, (front.random(64, 64),), {}, waited=0.5)
-    log_a_call(tvmops.softmax, (front.random(64, 64),), {})
+    record = log_a_call(tvmops.softmax, (front.random(64, 64),), {})
     if front.name not in ("torch", "mxnet"):
         pytest.skip("each kind of glue is covered")
     run(f"build --output {(folder := tmp_path / 'built')}")
@@ -27,7 +27,8 @@ def test_a_built_folder_serves_read_only_and_without_a_compiler(front, tmp_path)
         assert calls("tuned") == 3
     """
     folders = dict.fromkeys(["TVMOPS_LOG_DIR", "TVMOPS_CACHE_DIR"], str(folder))
-    assert "tvmops" not in run_script(script, CXX="none", **folders)[1]
+    threads = str(record.comparisons[0].settings.threads or 1)  # MXNet's import changes PyTorch's
+    assert "tvmops" not in run_script(script, CXX="none", OMP_NUM_THREADS=threads, **folders)[1]
     assert {path: path.stat().st_mtime_ns for path in [folder, *folder.iterdir()]} == before
 
 

@@ -38,6 +38,8 @@ class _Evolution:
 
         from tvmops.schedules.metaschedule_kernel import unscheduled
 
+        if sys.modules.get("torch", sys) is None:  # SciPy, in the model, would take it for PyTorch
+            del sys.modules["torch"]
         self._ms = ms = meta_schedule
         workload, device = default.variant.workload, default.device
         self._on_gpu = device.kind == "cuda"
