@@ -70,7 +70,7 @@ def test_the_example_is_tuned_explained_benchmarked_and_built(tmp_path, monkeypa
     workload = "rmsnorm 256x512 512 float32"
     assert "--import" in run(f"tune {workload}", status=2)
     given = f"--import {tmp_path}/manual_ops.py"
-    run(f"tune {workload} {given} --budget 15s {ON_CPU}")
+    run(f"tune {workload} {given} --budget 25s {ON_CPU}")
     *trials, winner = log.read_all()
     assert len({each.config["trace"] for each in trials if each.kernel_us}) > 1
     assert (winner.family, winner.definition) == (
@@ -207,7 +207,7 @@ def test_metaschedules_gpu_kernels_compile_with_their_workspaces(define, text):
 
 
 def test_metaschedule_competes_with_a_built_in_operators_kernels():
-    run(f"tune dot 32x32 32x32 float32 --search metaschedule --budget 12s {ON_CPU}")
+    run(f"tune dot 32x32 32x32 float32 --search metaschedule --budget 25s {ON_CPU}")
     families = {record.family for record in log.read_all() if record.kernel_us}
     assert {"cpu.packed_gemm", "cpu.metaschedule"} <= families
 

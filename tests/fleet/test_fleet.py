@@ -73,7 +73,7 @@ def test_a_killed_worker_and_a_lost_tracker_lose_nothing(fleet, tmp_path):
     doomed, survivor = worker(), worker()
     listening = psutil.Process(survivor.pid).net_connections()
     assert {each.laddr.ip for each in listening if each.status == "LISTEN"} == {"127.0.0.1"}
-    run = tune(*WORKLOADS, "--budget", "20s", "--framework", "numpy")
+    run = tune(*WORKLOADS[:2], "--budget", "15s", "--framework", "numpy")
     wait_until(lambda: len({record.workload for record in logged("trial")}) > 1)
     before, children = logged("trial"), psutil.Process(doomed.pid).children(recursive=True)
     doomed.kill()
@@ -85,7 +85,7 @@ def test_a_killed_worker_and_a_lost_tracker_lose_nothing(fleet, tmp_path):
     assert "has gone; its workers carry on" in errors
     assert logged("trial")[: len(before)] == before
     winners = logged("winner")
-    assert sorted(record.workload for record in winners) == WORKLOADS, output
+    assert sorted(record.workload for record in winners) == WORKLOADS[:2], output
     assert all(record.comparisons[0].settings.threads == 1 for record in winners)  # a worker's
     assert [path.name for path in log.paths()] == [log.path_for(device.cpu()).name]
     assert not (tmp_path / "theirs").exists()

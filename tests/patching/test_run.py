@@ -63,7 +63,7 @@ def test_the_manuals_example_is_recorded_tuned_and_run(framework):
     threads, command = re.search(r"Next: OMP_NUM_THREADS=(\d+) tvmops (.*)", first.stderr).groups()
     tvmops(f"{command} --budget 12s", OMP_NUM_THREADS=threads)
     last = tvmops("run script.py")
-    assert re.search(r"layernorm 4096x1024 float32 +the kernel took", last.stderr)
+    assert last.stderr.count("is not tuned") < first.stderr.count("is not tuned") == 3
     forced = tvmops("run script.py", TVMOPS_MODE="tuned")
     assert "60 of 60 calls ran tuned" in forced.stderr
     assert first.stdout == last.stdout == forced.stdout

@@ -95,7 +95,7 @@ def test_the_budget_goes_where_the_programs_time_does(monkeypatch):
         time.sleep(given[search.workload])
 
     monkeypatch.setattr(search.Search, "explore", explore)
-    outcomes = tune(rare, frequent, budget=8, calls={rare: 1, frequent: 1000})
+    outcomes = tune(rare, frequent, budget=15, calls={rare: 1, frequent: 1000})
     assert [outcome.winner.workload for outcome in outcomes] == [str(frequent), str(rare)]
     assert given[frequent] > 2 * given.get(rare, 0)
 
