@@ -38,7 +38,7 @@ class _Evolution:
 
         from tvmops.schedules.metaschedule_kernel import unscheduled
 
-        if sys.modules.get("torch", sys) is None:  # SciPy, in the model, would take it for PyTorch
+        if sys.modules.get("torch", sys) is None:  # the model's libraries may take it for PyTorch
             del sys.modules["torch"]
         self._ms = ms = meta_schedule
         workload, device = default.variant.workload, default.device
