@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tvmops import device, frameworks, patching
 from tvmops.errors import InputError, TvmopsError
+from tvmops.frameworks.affine import those_given
 from tvmops.ops import OPERATORS
 from tvmops.ops.addmm import ADDMM
 from tvmops.ops.batch_dot import BATCH_DOT
@@ -93,7 +94,7 @@ def layernorm(
     x: A, gamma: A | None = None, beta: A | None = None, *, axis: int = -1, eps: float = 1e-5
 ) -> A:
     """Normalise along the axis, then multiply by `gamma` and add `beta`, which are as long."""
-    arrays = _given(x, gamma, beta)
+    arrays = those_given(x, gamma, beta)
     options = gamma is not None, beta is not None, axis, eps
     result: A = dispatch.run(LAYERNORM, arrays, options)
     return result
@@ -114,7 +115,7 @@ def groupnorm(
     `gamma` and `beta` have a value for each channel. The channels are axis 1, or with layout NHWC
     the last axis.
     """
-    arrays = _given(x, gamma, beta)
+    arrays = those_given(x, gamma, beta)
     options = num_groups, gamma is not None, beta is not None, eps, layout, activation
     result: A = dispatch.run(GROUPNORM, arrays, options)
     return result
@@ -237,9 +238,3 @@ def bind(
     values = named | {name: named[name] is not None for name in operator.optional}
     arrays = tuple(named[name] for name in operator.given(values))
     return operator, arrays, tuple(values[name] for name in operator.options), named.get("out")
-
-
-def _given(x: A, gamma: A | None, beta: A | None) -> tuple[A, ...]:
-    if gamma is None:
-        return (x,) if beta is None else (x, beta)
-    return (x, gamma) if beta is None else (x, gamma, beta)

@@ -1,6 +1,12 @@
 """gamma and beta are optional, and a runner gets only the arrays that were given."""
 
-from tvmops.frameworks.framework import Array, Call, Runner
+from tvmops.frameworks.framework import Array, Arrays, Call, Runner
+
+
+def those_given(x: Array, gamma: Array, beta: Array) -> Arrays:
+    if gamma is None:
+        return (x,) if beta is None else (x, beta)
+    return (x, gamma) if beta is None else (x, gamma, beta)
 
 
 def with_gamma_and_beta(call: Call, run: Runner) -> Runner:

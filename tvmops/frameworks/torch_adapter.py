@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 # The public forms of these cost microseconds each. PyTorch's own compiled code calls the same.
 _C: Any = torch._C
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_contiguous = torch.Tensor.is_contiguous
 
 
@@ -231,7 +230,7 @@ def _present_size(size: Any) -> int:
 
 
 def _is_dense(array: Array) -> bool:
-    return type(array) in _PLAIN_TYPES and array.layout is torch.strided
+    return type(array) in torch_operators.PLAIN_TYPES and array.layout is torch.strided
 
 
 def _is_channels_last(array: Array) -> bool:

@@ -12,6 +12,8 @@ from tvmops.frameworks.framework import Array, Call, Gradients, Runner
 from tvmops.frameworks.matrices import dot_of_matrices, product_of_stacks
 from tvmops.ops.conv2d import pairs
 
+#: Any other subclass may give operators its own meaning.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 #: By the number of axes.
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

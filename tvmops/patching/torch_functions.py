@@ -9,13 +9,12 @@ import torch
 import wrapt
 from torch.jit import _builtins
 
-from tvmops.frameworks import torch_recall
+from tvmops.frameworks import torch_operators, torch_recall
 from tvmops.patching import requests, torch_requests
 from tvmops.patching.stand_in import StandIn
 
 _C: Any = torch._C
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _BOTH = ("torch", "torch.Tensor")
 #: The functions of `torch.nn.functional` that are written in Python call these.
 _PLACES: dict[str, tuple[Callable[..., requests.Request | str], tuple[str, ...]]] = {
@@ -75,7 +74,7 @@ class _Function(StandIn):
         ):
             return "the call is being traced or transformed"
         for each in given:
-            if type(each) not in _PLAIN_TYPES and isinstance(each, torch.Tensor):
+            if type(each) not in torch_operators.PLAIN_TYPES and isinstance(each, torch.Tensor):
                 return "a tensor is of a subclass with its own operators"
         try:
             request = self._translate(*args, **kwargs)

@@ -10,6 +10,7 @@ from torch._prims_common import suggest_memory_format
 
 from tvmops.errors import InputError
 from tvmops.frameworks import torch_precision
+from tvmops.frameworks.affine import those_given
 from tvmops.frameworks.framework import Arrays
 from tvmops.ops.addmm import ADDMM
 from tvmops.ops.batch_dot import BATCH_DOT
@@ -91,7 +92,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Request:
-    arrays, trailing = _given(input, weight, bias), tuple(normalized_shape)
+    arrays, trailing = those_given(input, weight, bias), tuple(normalized_shape)
     options = weight is not None, bias is not None, -1, eps
 
     def prepare(arrays: Arrays) -> Arrays:
@@ -114,7 +115,7 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Request:
     options = num_groups, weight is not None, bias is not None, eps, "NCHW", None
-    return Request(GROUPNORM, _given(input, weight, bias), options, _as_group_norm_would)
+    return Request(GROUPNORM, those_given(input, weight, bias), options, _as_group_norm_would)
 
 
 def follow_autocast(request: Request) -> None:
@@ -144,12 +145,6 @@ def _stored(array: Tensor) -> tuple[Tensor, bool]:
         return array, False
     swapped = array.mT
     return (swapped, True) if swapped.is_contiguous() else (array, False)
-
-
-def _given(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Arrays:
-    if weight is not None and bias is not None:
-        return x, weight, bias
-    return tuple(each for each in (x, weight, bias) if each is not None)
 
 
 def _named_padding(name: str, weight: Tensor, stride: Any, dilation: Any) -> Any:
