@@ -1,11 +1,13 @@
 """Reading and appending to tuning logs: JSON Lines files, one for each device."""
 
+import codecs
 import fcntl
 import functools
+import math
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,14 +16,12 @@ import msgspec
 from tvmops import folders, parsing, schedules
 from tvmops.device import Device
 from tvmops.errors import InputError, TvmopsError
-from tvmops.records import FORMAT, Record
+from tvmops.records import FORMAT, UNDECODABLE, Record, explain_rejection
+
+MAX_BYTES = 256 << 20  # of one log
 
 _decode = msgspec.json.Decoder(Record).decode
-_check_workload = functools.lru_cache(parsing.parse_workload)  # its trials stand together
-
-
-class _Header(msgspec.Struct):
-    format: int
+_check_workload = functools.lru_cache(4096)(parsing.parse_workload)  # logs repeat each other's
 
 
 @dataclass
@@ -46,34 +46,45 @@ def path_of(device_name: str, arch: str) -> Path:
     return folders.log_dir() / f"{name}.jsonl"
 
 
-def read(path: Path) -> Log:
+def read(path: Path, workloads_to_check: float = math.inf) -> Log:
+    """Checking a workload's text takes longer than all the rest, so a caller may bound it."""
     log = Log(path)
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            lines = file.readlines()
-    except OSError as error:
-        return Log(path, problems=[f"{path}: {error.strerror}"])
-    for number, line in enumerate(lines, start=1):
+    checked: set[str] = set()
+    for number, line in enumerate(_lines(log), start=1):
         try:
-            if line.strip():
-                log.records.append(_parse(line))
+            record = _parse(line)
+            # A user's operator may be unknown here, or have changed.
+            if len(checked) < workloads_to_check and not record.definition:
+                _check_workload(record.workload)
+                checked.add(record.workload)
+            log.records.append(record)
         except ValueError as error:
-            log.problems.append(f"{path}, line {number}: {error}")
+            if line.strip():
+                log.problems.append(f"{path}, line {number}: {error}")
     if not (log.records or log.problems):
         log.problems.append(f"{path}, line 1: the log is empty")
     return log
 
 
-def read_all() -> list[Record]:
+def read_all(workloads_to_check: float = math.inf) -> list[Record]:
     """The good records in rising order of rank, with one warning for each damaged file."""
     records: list[Record] = []
-    for log in map(read, paths()):
+    for path in paths():
+        log = read(path, workloads_to_check)
         records += filter(_is_usable, log.records)
         if log.problems:
             more = f" (and {len(log.problems) - 1} more lines)" if log.problems[1:] else ""
             warnings.warn(f"tvmops skips {log.problems[0]}{more}", RuntimeWarning, stacklevel=2)
     return records
+
+
+def winners_in(records: Sequence[Record]) -> dict[str, list[Record]]:
+    """Each workload's winners on any device, the highest in rank first."""
+    table: dict[str, list[Record]] = {}
+    for record in reversed(records):
+        if record.kind == "winner":
+            table.setdefault(record.workload, []).append(record)
+    return table
 
 
 def append(path: Path, records: Iterable[Record]) -> None:
@@ -86,6 +97,10 @@ def append(path: Path, records: Iterable[Record]) -> None:
             size = file.seek(0, os.SEEK_END)
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
                 lines = b"\n" + lines  # a line that was cut short must not swallow ours
+            if size + len(lines) > MAX_BYTES:
+                raise TvmopsError(
+                    f"{path} is full: {_limit()}. Rename it to 0-{path.name}, where it still serves"
+                )
             try:
                 while lines:
                     lines = lines[file.write(lines) :]
@@ -104,26 +119,38 @@ def _is_usable(record: Record) -> bool:
         return False
 
 
-def _parse(line: str) -> Record:
+def _lines(log: Log) -> Iterator[bytes]:
+    try:
+        with log.path.open("rb", buffering=1 << 16) as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                log.problems.append(f"{log.path}: {_limit()}; split it into several")
+            else:
+                yield file.readline().removeprefix(codecs.BOM_UTF8)
+                yield from file
+    except OSError as error:
+        log.problems.append(f"{log.path}: {error.strerror}")
+
+
+def _limit() -> str:
+    return f"a log holds at most {MAX_BYTES >> 20} MiB"
+
+
+def _parse(line: bytes) -> Record:
     try:
         record = _decode(line)
-    except msgspec.DecodeError as error:
-        raise ValueError(_explain_rejection(line, error)) from None
-    if not record.definition:  # a user's operator may be unknown here, or have changed
-        _check_workload(record.workload)
-    family = schedules.named(record.family)
-    if family is None:
-        raise ValueError(f"unknown family {record.family!r}")
-    if family.revision == record.revision and family.read_config(record.config) is None:
-        raise ValueError(f"unknown config {record.config} of {record.family}")
+    except UNDECODABLE as error:
+        raise ValueError(
+            explain_rejection(line, FORMAT, f"not a tuning record ({error})")
+        ) from None
+    _check_config(record.family, record.revision, *record.config.items())
     return record
 
 
-def _explain_rejection(line: str, error: Exception) -> str:
-    try:
-        version = msgspec.json.decode(line, type=_Header).format
-    except msgspec.DecodeError:
-        version = FORMAT
-    if version > FORMAT:
-        return f"format {version} is newer than this tvmops reads ({FORMAT}); upgrade tvmops"
-    return f"not a tuning record ({error})"
+@functools.lru_cache(16384)
+def _check_config(family_name: str, revision: int, *fields: tuple[str, int | str]) -> None:
+    family = schedules.named(family_name)
+    if family is None:
+        raise ValueError(f"unknown family {family_name!r}")
+    if family.revision == revision and family.read_config(dict(fields)) is None:
+        raise ValueError(f"unknown config {dict(fields)} of {family_name}")

@@ -9,6 +9,10 @@ from tvmops.errors import InputError
 from tvmops.ops import OPERATORS
 from tvmops.workload import ITEM_BYTES, Workload
 
+MAX_FILE_LINES = 100_000
+MAX_FILE_BYTES = 16 << 20
+_MAX_WORKLOAD_CHARACTERS = 1000
+
 _DTYPE_ALIASES = {
     **dict.fromkeys(["fp32", "f32", "float"], "float32"),
     **dict.fromkeys(["fp16", "f16", "half"], "float16"),
@@ -21,6 +25,8 @@ _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
 
 def parse_workload(text: str) -> Workload:
+    if len(text) > _MAX_WORKLOAD_CHARACTERS:
+        raise InputError(f"a workload has at most {_MAX_WORKLOAD_CHARACTERS:,} characters")
     spaced_shapes = r"(?<=[0-9])\s*[x×*]\s*(?=[0-9])"
     closed_up = re.sub(r"\s*([=,])\s*", r"\1", re.sub(spaced_shapes, "x", text.lower()))
     name, *words = closed_up.split() or [""]
@@ -67,19 +73,23 @@ def parse_arguments(arguments: Sequence[str]) -> Counter[Workload]:
 def read_workloads(path: Path) -> Counter[Workload]:
     """Each with its number of calls."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
+    if len(content) > MAX_FILE_BYTES or len(lines := content.splitlines()) > MAX_FILE_LINES:
+        limit = f"{MAX_FILE_LINES:,} lines and {MAX_FILE_BYTES >> 20} MiB"
+        raise InputError(f"{path} is too large: a workload file has at most {limit}")
     workloads: Counter[Workload] = Counter()
-    for number, line_text in enumerate(lines, start=1):
-        if text := line_text.partition("#")[0].strip():
-            try:
+    for number, line in enumerate(lines, start=1):
+        try:
+            if text := line.decode("utf-8-sig").partition("#")[0].strip():
                 workloads.update(_parse_counted(text))
-            except InputError as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
+        except UnicodeDecodeError:
+            advice = "not UTF-8 text; save the file as UTF-8"
+            raise InputError(f"{path}, line {number}: {advice}") from None
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
     if not workloads:
         raise InputError(f"{path} holds no workload")
     return workloads

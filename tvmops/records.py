@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from tvmops import schedules
@@ -11,13 +12,15 @@ from tvmops.workload import EPSILON
 
 FORMAT = 1
 MARGIN = 0.03  # by which a kernel must beat the framework
+UNDECODABLE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 Microseconds = Annotated[float, Meta(gt=0)]
 #: GPU time under a CUDA graph; wall time of calls issued back to back; and with a wait after each.
 Clock = Literal["kernel", "queued", "waited"]
 
 
-class Settings(Struct, frozen=True, omit_defaults=True):
+# None of these can be in a cycle, and collecting would double the time to read a large log.
+class Settings(Struct, frozen=True, omit_defaults=True, gc=False):
     """What, in a framework's state, changes the speed of its operators."""
 
     threads: int = 0  # on a CPU
@@ -28,7 +31,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
         return ", ".join(filter(None, [threads, self.precision])) or "default settings"
 
 
-class Race(Struct, frozen=True):
+class Race(Struct, frozen=True, gc=False):
     """Our time and the framework's, from one interleaved run."""
 
     tuned_us: Microseconds
@@ -41,7 +44,7 @@ class Race(Struct, frozen=True):
         return self.speedup > 1 + max(MARGIN, self.noise)
 
 
-class Comparison(Struct, frozen=True):
+class Comparison(Struct, frozen=True, gc=False):
     framework: str
     version: str
     settings: Settings
@@ -63,7 +66,7 @@ class Comparison(Struct, frozen=True):
         return self.tuned_error <= max(2 * self.native_error, EPSILON[dtype])
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     format: Literal[1]
     kind: Literal["trial", "winner"]  # trials only guide and resume the search
     workload: str
@@ -97,3 +100,18 @@ class Record(Struct, frozen=True, omit_defaults=True):
         if operator and operator.fingerprint != self.definition:
             return f"measured with another definition of {self.operator}"
         return ""
+
+
+class _Header(Struct):
+    format: int
+
+
+def explain_rejection(content: bytes, newest: int, otherwise: str) -> str:
+    """For JSON that does not decode as a format up to the newest."""
+    try:
+        version = msgspec.json.decode(content, type=_Header).format
+    except UNDECODABLE:
+        return otherwise
+    if version > newest:
+        return f"format {version} is newer than this tvmops reads ({newest}); upgrade tvmops"
+    return otherwise

@@ -2,7 +2,6 @@
 
 import functools
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +15,7 @@ from tvmops.schedules.family import Candidate
 from tvmops.workload import Workload
 
 _REMEMBERED = 4096  # workloads
+_CHECKED_AT_FIRST_CALL = 2000  # workloads of each log; a misspelled later one matches no call
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,7 @@ class Choice:
 
 @functools.cache
 def winners() -> dict[str, list[Record]]:
-    """Each workload's winners on any device, the highest in rank first."""
-    table = defaultdict(list)
-    for record in reversed(log.read_all()):
-        if record.kind == "winner":
-            table[record.workload].append(record)
-    return dict(table)
+    return log.winners_in(log.read_all(_CHECKED_AT_FIRST_CALL))
 
 
 def candidate_of(record: Record, workload: Workload, device: Device) -> Candidate | None:
@@ -72,7 +67,7 @@ def candidate_of(record: Record, workload: Workload, device: Device) -> Candidat
 
 
 def forget() -> None:
-    for cached in (winners, _neighbourhood, _neighbours, _evidence):
+    for cached in (winners, _latest, _neighbourhood, _neighbours, _evidence):
         cached.cache_clear()
 
 
@@ -81,7 +76,7 @@ def settings_on_record(workload: Workload, framework: str) -> set[Settings]:
     return {
         comparison.settings
         for each in [workload, *(near for _, near in _neighbours(workload))]
-        for record in winners().get(str(each), [])
+        for record in _latest(each)
         for comparison in record.comparisons
         if comparison.framework == framework
     }
@@ -99,12 +94,12 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
     if mode.pick and (named := mode.pick(workload, device)):
         return Choice(named, "the caller named the kernel")
 
-    fresh = _fresh(workload, device)
     kernel, verdict = _verdict(workload, device, caller) or (None, None)
     if mode is AUTO and caller.has_operator:
         return verdict or _predict(workload, device, caller)
 
     forced = "the mode is tuned" if mode is not AUTO else f"{caller.framework} has no such operator"
+    fresh = _fresh(workload, device)
     if kernel or fresh:
         speedup = verdict.speedup if verdict else None
         return Choice(kernel or fresh[0][1], f"{forced}: the logged kernel runs", speedup)
@@ -138,10 +133,21 @@ def _neighbours(workload: Workload) -> list[tuple[float, Workload]]:
     return _neighbourhood().around(workload)
 
 
+@functools.lru_cache(_REMEMBERED)
+def _latest(workload: Workload) -> list[Record]:
+    """The workload's winners, less those that a higher-ranking one of the same kind replaces."""
+    latest: dict[object, Record] = {}
+    for each in winners().get(str(workload), []):
+        kernel = each.device, each.arch, each.family, each.revision, each.definition
+        callers = [(raced.framework, raced.settings) for raced in each.comparisons]
+        latest.setdefault((kernel, *callers), each)
+    return list(latest.values())
+
+
 def _fresh(workload: Workload, device: Device) -> list[tuple[Record, Candidate]]:
     return [
         (record, candidate)
-        for record in winners().get(str(workload), [])
+        for record in _latest(workload)
         if not record.staleness(device) and (candidate := candidate_of(record, workload, device))
     ]
 
@@ -207,7 +213,7 @@ def _without_record(workload: Workload, device: Device, caller: Caller, doubt: s
         return Choice(None, reason)
     stale = [
         record.staleness(device)
-        for record in winners().get(str(workload), [])
+        for record in _latest(workload)
         if candidate_of(record, workload, device)
     ]
     if _fresh(workload, device):

@@ -1,5 +1,6 @@
 """Whether a kernel that won on neighbouring workloads will win on one that nobody tuned."""
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
@@ -7,9 +8,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tvmops import parsing
+from tvmops.errors import InputError
 from tvmops.ops import OPERATORS
 from tvmops.schedules.family import Candidate
 from tvmops.workload import ITEM_BYTES, Workload
+
+MAX_CONSULTED = 1000  # logged workloads of one operator and dtype
+_MOST_NEIGHBOURS = 100
 
 # Distances are Euclidean, in doublings of the operator's extents.
 _REACH = 2.5  # of any record
@@ -35,33 +40,38 @@ class Prediction(NamedTuple):
     saved_us: float = 0
 
 
+#: By what a prediction needs to be equal, each workload after its position.
+_Kinds = dict[Hashable, list[tuple[Sequence[float], Workload]]]
+
+
 class Neighbourhood:
-    """The logged workloads, by what a prediction needs to be equal."""
+    """The logged workloads, the highest in rank first. Each is read only when it may matter."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._unread: dict[str, list[str]] = defaultdict(list)
-        for text in texts:
-            self._unread[text.partition(" ")[0]].append(text)
-        self._kinds: dict[str, dict[Hashable, list[tuple[Sequence[float], Workload]]]] = {}
+        self._texts = texts
+        self._read: dict[tuple[str, str], _Kinds] = {}
 
     def around(self, workload: Workload) -> list[tuple[float, Workload]]:
         """The others within reach, each after its distance, the nearest first."""
-        kinds = self._of_operator(workload.operator)
-        if not kinds or OPERATORS[workload.operator].why_untunable(workload):
+        key = workload.operator, workload.dtype
+        if key not in self._read:
+            self._read[key] = self._kinds_of(*key)
+        if not self._read[key] or OPERATORS[workload.operator].why_untunable(workload):
             return []
-        here = _position(workload)
-        apart = ((math.dist(here, there), each) for there, each in kinds.get(_kind(workload), ()))
+        here, alike = _position(workload), self._read[key].get(_kind(workload), ())
+        apart = ((math.dist(here, there), each) for there, each in alike)
         near = [pair for pair in apart if pair[0] <= _REACH and pair[1] != workload]
-        return sorted(near, key=lambda pair: pair[0])
+        return sorted(near, key=lambda pair: pair[0])[:_MOST_NEIGHBOURS]
 
-    def _of_operator(self, name: str) -> dict[Hashable, list[tuple[Sequence[float], Workload]]]:
-        if name not in self._kinds:
-            kinds = defaultdict(list)
-            for workload in map(parsing.parse_workload, self._unread[name]):
-                if not OPERATORS[name].why_untunable(workload):
+    def _kinds_of(self, operator: str, dtype: str) -> _Kinds:
+        start, word, kinds = f"{operator} ", f" {dtype}", defaultdict(list)
+        texts = (text for text in self._texts if text.startswith(start) and word in text)
+        for text in itertools.islice(texts, MAX_CONSULTED):
+            with contextlib.suppress(InputError):  # `tvmops logs check` names it
+                workload = parsing.parse_workload(text)
+                if not OPERATORS[operator].why_untunable(workload):
                     kinds[_kind(workload)].append((_position(workload), workload))
-            self._kinds[name] = kinds
-        return self._kinds[name]
+        return kinds
 
 
 def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
