@@ -1,13 +1,18 @@
 """What a benchmark measured. As JSON it is the file that `--json` saves."""
 
-from typing import Literal
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from tvmops.records import Clock, Race, Settings
+from tvmops.errors import InputError
+from tvmops.records import Clock, Microseconds, Race, Settings
 
-COPY_PEER = "copy"
-CLOCKS = {
+FORMAT = 1
+COPY_PEER, NCHW_PEER = "copy", "NCHW"
+#: The most exact first.
+CLOCKS: dict[Clock, str] = {
     "kernel": "kernel time",
     "queued": "call time, queued",
     "waited": "call time, waiting for each",
@@ -18,10 +23,10 @@ class Row(Struct):
     workload: str
     clock: Clock
     path: str  # the one that mode auto took
-    dispatch_us: float  # mode auto
-    tuned_us: float
-    untuned_us: float
-    framework_us: float | None  # None if the framework has no such operator
+    dispatch_us: Microseconds  # mode auto
+    tuned_us: Microseconds
+    untuned_us: Microseconds | None
+    framework_us: Microseconds | None
     dispatch_speedup: float | None  # these are medians of the rounds' ratios
     tuned_speedup: float | None
     noise: float | None  # of `tuned_speedup`, relative to it
@@ -30,6 +35,21 @@ class Row(Struct):
     bytes: int  # each input read once, and each output written once
     peers: dict[str, Race]  # the tuned kernel against others than the framework's operator
     calls: int = 1  # how often a suite or file names the workload
+    #: The 25th and 75th percentiles of dispatch, tuned and framework.
+    quartiles: dict[str, tuple[Microseconds, Microseconds]] = {}
+    kernel_us: Microseconds | None = None  # the tuned kernel alone, where no clock shows that
+    lack: str = ""  # why the framework has no time
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.bytes / self.tuned_us / 1e3
+
+    @property
+    def gflop_per_s(self) -> float:
+        return self.flops / self.tuned_us / 1e3
+
+    def against(self, peer: str) -> float | None:
+        return self.peers[peer].speedup if peer in self.peers else None
 
 
 class ModelRow(Struct):
@@ -59,7 +79,34 @@ class FrameworkResults(Struct):
     rows: list[Row]
     models: list[ModelRow] = []
     shapes: list[ShapeRow] = []
-    skipped: list[str] = []
+    skipped: dict[str, str] = {}  # workloads and models, each with why
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}, {self.settings}"
+
+    def subjects(self) -> set[str]:
+        """The workloads and models that have a result."""
+        workloads = {row.workload for row in self.rows} | {row.workload for row in self.shapes}
+        return workloads | {model.name for model in self.models}
+
+    def still_skipped(self) -> dict[str, str]:
+        """Less those that a later run measured."""
+        measured = self.subjects()
+        return {subject: why for subject, why in self.skipped.items() if subject not in measured}
+
+    def by_clock(self, workloads: list[str]) -> Iterator[tuple[Clock, list[Row]]]:
+        """These workloads' rows, in their order."""
+        for clock in CLOCKS:
+            own = {row.workload: row for row in self.rows if row.clock == clock}
+            if rows := [own[each] for each in workloads if each in own]:
+                yield clock, rows
+
+    def absorb(self, later: "FrameworkResults") -> None:
+        anew = later.subjects()
+        self.rows = [row for row in self.rows if row.workload not in anew] + later.rows
+        self.shapes = [row for row in self.shapes if row.workload not in anew] + later.shapes
+        self.models = [model for model in self.models if model.name not in anew] + later.models
+        self.skipped |= later.skipped
 
 
 class Results(Struct):
@@ -69,3 +116,45 @@ class Results(Struct):
     import_s: float
     frameworks: list[FrameworkResults]
     failures: list[str]
+    #: Each suite's workloads. Those that were named one by one are under "".
+    suites: dict[str, list[str]] = {}
+    absent: dict[str, str] = {}  # why a framework has no results
+    tvmops: str = ""  # its version
+
+    def include(self, later: FrameworkResults) -> FrameworkResults:
+        """Returns the entry that now holds them. Another version or setting has its own."""
+        self.absent.pop(later.name, None)
+        for own in self.frameworks:
+            if str(own) == str(later):
+                own.absorb(later)
+                return own
+        self.frameworks.append(later)
+        return later
+
+    def add_suite(self, name: str, workloads: list[str]) -> None:
+        self.suites[name] = list(dict.fromkeys(self.suites.get(name, []) + workloads))
+
+    def merge(self, later: "Results") -> None:
+        if later.device != self.device:
+            raise InputError(f"results from {self.device} and {later.device} do not merge")
+        self.absent |= later.absent
+        for each in [*self.frameworks, *later.frameworks]:
+            self.absent.pop(each.name, None)
+        for each in later.frameworks:
+            self.include(each)
+        for name, workloads in later.suites.items():
+            self.add_suite(name, workloads)
+
+
+class Words(NamedTuple):
+    """A workload's text in parts. Saved results may name operators that are unknown here."""
+
+    operator: str
+    shapes: str
+    dtype: str
+    options: str
+
+    @classmethod
+    def of(cls, workload: str) -> "Words":
+        found = re.fullmatch(r"(\S+) (.*?) (b?float[0-9]+) ?(.*)", workload)
+        return cls(*found.groups()) if found else cls(workload, "", "", "")

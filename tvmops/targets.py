@@ -32,7 +32,7 @@ class Target:
             if self.takes(device):
                 return device
         wanted = f"{self.arch} {'GPU' if self.kind == 'cuda' else 'CPU'}".strip()
-        found = ", ".join(map(str, [*devices.gpus(), devices.cpu()]))
+        found = ", ".join(map(str, devices_here()))
         raise TvmopsError(
             f"this machine has no {wanted}; found {found}. Run the command on a machine that has "
             "one, leave out --target to use this machine, or use `tvmops tune --compile-only` to "
@@ -46,6 +46,10 @@ class Target:
         if self.kind == "cpu":
             return replace(devices.cpu(), name="any CPU", arch=self.arch)
         return devices.nominal_gpu(Device("cuda", "", self.arch).capability)
+
+
+def devices_here() -> list[Device]:
+    return list(dict.fromkeys([*devices.gpus(), devices.cpu()]))
 
 
 def parse_target(text: str | None) -> Target:

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tvmops.errors import InputError, TvmopsError
 from tvmops.folders import PACKAGE
@@ -26,11 +26,30 @@ class WorkerTimeoutError(TvmopsError):
     pass
 
 
+# Its own packages come first, but for tvmops, which must be this very one.
+_AS_GUEST = """
+import importlib.util, sys
+_, descriptor, first_file, *borrowed = sys.argv
+sys.path += borrowed
+spec = importlib.util.spec_from_file_location("tvmops", first_file)
+sys.modules["tvmops"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["tvmops"])
+importlib.import_module("tvmops.worker").serve(int(descriptor))
+"""
+
+
+class OtherPython(NamedTuple):
+    executable: str
+    borrows: bool  # from this environment, the packages that it lacks
+
+
 class Worker:
     """Starts at its first call, and again at the call after one that it did not survive."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        self._environment = dict(environment or {})
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, python: OtherPython | None = None
+    ) -> None:
+        self._environment, self._python = dict(environment or {}), python
         self._process: subprocess.Popen[bytes] | None = None
         self._one_call = threading.Lock()
         self._closed = False
@@ -76,10 +95,11 @@ class Worker:
         self._connection, theirs = Pipe()
         self._sent: list[Callable[[], object]] = []
         self._output = os.fdopen(os.memfd_create("tvmops-worker"), errors="replace")
+        inherited = os.environ | {"TVMOPS_RUN": ""} if self._python else child_environment()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
-                env=child_environment() | self._environment,
+                self._command(theirs.fileno()),
+                env=inherited | self._environment,
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=self._output,
@@ -87,6 +107,13 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
         return self._process
+
+    def _command(self, descriptor: int) -> list[str]:
+        if not self._python:
+            return [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({descriptor})"]
+        borrowed = filter(None, sys.path) if self._python.borrows else ()
+        arguments = str(descriptor), str(PACKAGE / "__init__.py"), *borrowed
+        return [self._python.executable, "-P", "-c", _AS_GUEST, *arguments]
 
     def _stop(self) -> None:
         if process := self._process:

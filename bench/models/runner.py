@@ -35,7 +35,7 @@ def workloads(device: Device, framework: str | None) -> Counter[Workload]:
 def steps(
     worker: FrameworkWorker, device: Device, with_peers: bool, results: FrameworkResults
 ) -> dict[str, Callable[[], None]]:
-    """By their subjects. Each adds to the results."""
+    """By their subjects. Each adds to the results what they lack."""
 
     def add_model(name: str) -> None:
         seconds = _SECONDS_PER_RACE[device.kind]
@@ -47,9 +47,11 @@ def steps(
             results.shapes.append(worker.run(probes.shape_row, workload, device, seconds))
 
     lacking = worker.run(probes.names, device)
-    results.skipped += [f"{name} needs {package}" for name, package in lacking.items() if package]
+    results.skipped |= {name: f"it needs {package}" for name, package in lacking.items() if package}
     shapes = coverage.random_shapes(device.kind, _RANDOM_SHAPES[device.kind], policy.winners())
-    return {
+    every: dict[str, Callable[[], None]] = {
         **{name: partial(add_model, name) for name, package in lacking.items() if not package},
         **{str(workload): partial(add_shape, workload) for workload in shapes},
     }
+    done = results.subjects()
+    return {subject: step for subject, step in every.items() if subject not in done}

@@ -121,7 +121,7 @@ def test_a_training_step_is_tuned_and_benchmarked(tmp_path, monkeypatch, framewo
 
 
 def test_the_dispatch_suite_is_the_float32_sweep():
-    names = [str(workload) for workload in SUITES["dispatch"]["cpu"]]
+    names = [str(workload) for workload in SUITES["dispatch"]("cpu")]
     assert names == [f"dot {n}x{n} {n}x{n} float32" for n in range(1000, 1097, 4)]
 
 

@@ -10,12 +10,13 @@ import click
 from tvmops import device as devices
 from tvmops import folders, log, parsing
 from tvmops.cli import common
-from tvmops.cli.logs import devices_here, serving
+from tvmops.cli.logs import serving
 from tvmops.display import show
 from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.records import Record
 from tvmops.runtime import glue, policy
+from tvmops.targets import devices_here
 from tvmops.tuning import arena
 from tvmops.tuning.pools import Builders, framework_workers
 

@@ -84,11 +84,14 @@ class Selection:
         """That suite's workloads are known only by running its models."""
         return "models" in self.suites
 
-    def counted(self, kind: Kind) -> Counter[Workload]:
-        """A list may repeat a workload, as a model repeats a layer."""
+    def by_suite(self, kind: Kind) -> dict[str, Counter[Workload]]:
+        """A list may repeat a workload, as a model repeats a layer. "" has the named ones."""
+        named = {"": self.workloads} if self.workloads else {}
         suites = self.suites if self else ["standard"]
-        lists = [self.workloads, *(SUITES[suite][kind] for suite in suites)]
-        return functools.reduce(operator.or_, map(Counter, lists))
+        return named | {name: Counter(SUITES[name](kind)) for name in suites}
+
+    def counted(self, kind: Kind) -> Counter[Workload]:
+        return functools.reduce(operator.or_, self.by_suite(kind).values())
 
 
 def workload_options(command: Command) -> Command:

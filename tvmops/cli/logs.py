@@ -10,7 +10,6 @@ import click
 import msgspec
 from packaging.version import Version
 
-from tvmops import device as devices
 from tvmops import display, folders, log
 from tvmops.cli import common
 from tvmops.cli.tune import show_winners
@@ -18,7 +17,7 @@ from tvmops.device import Device
 from tvmops.errors import InputError, TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.records import Record
-from tvmops.runtime import policy
+from tvmops.targets import devices_here
 
 
 @click.group(invoke_without_command=True)
@@ -106,13 +105,9 @@ def _add_new(path: Path, records: list[Record]) -> int:
     return len(new)
 
 
-def devices_here() -> list[Device]:
-    return list(dict.fromkeys([*devices.gpus(), devices.cpu()]))
-
-
 def serving(device: Device) -> Iterator[Record]:
     """The fresh winners, less those that a higher-ranking one replaces for every caller."""
-    for records in reversed(policy.winners().values()):
+    for records in reversed(log.winners_in(log.read_all()).values()):
         served: set[object] = set()
         for record in records:
             callers = {None, *((each.framework, each.settings) for each in record.comparisons)}

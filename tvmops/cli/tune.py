@@ -165,7 +165,7 @@ def show_winners(winners: list[Record]) -> None:
 def _logged_workloads(device: Device) -> list[Workload]:
     logged = [
         workload
-        for text, records in policy.winners().items()
+        for text, records in log.winners_in(log.read_all()).items()
         for workload in [parsing.parse_workload(text)]
         if any(policy.candidate_of(record, workload, device) for record in records)
     ]

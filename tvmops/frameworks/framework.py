@@ -6,6 +6,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -32,6 +33,14 @@ Gradients = Callable[[Mapping[str, Array], Sequence[bool]], Sequence[Array]]
 Order = Literal["contiguous", "channels_last", "other"]
 #: The threads, the precision setting, and whether a CUDA graph is being captured.
 Conditions = tuple[int, str, bool]
+Setting = Callable[[], AbstractContextManager[object]]
+
+
+class Peer(NamedTuple):
+    """A function, and what must be in force while it runs."""
+
+    function: Runner
+    setting: Setting = nullcontext
 
 
 class Description(NamedTuple):
@@ -190,6 +199,10 @@ class Framework(ABC):
     def compiled(self, function: Runner) -> Runner | None:
         """The function through the framework's own compiler, if it has one."""
         return None
+
+    def peers(self, call: Call) -> dict[str, Peer]:
+        """By name, the call through the framework's own compilers and tuners."""
+        return {}
 
     def waiter(self, device: Device) -> Callable[[], object] | None:
         """A function that waits for all queued work; None if calls finish before they return."""

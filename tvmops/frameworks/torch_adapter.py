@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +25,7 @@ from tvmops.frameworks.framework import (
     Gradients,
     Launcher,
     Order,
+    Peer,
     Runner,
 )
 
@@ -180,6 +183,17 @@ class Torch(Framework):
         torch.compiler.reset()  # it stops compiling a function after a few shapes
         return torch.compile(function, dynamic=False)
 
+    def peers(self, call: Call) -> dict[str, Peer]:
+        native = self.native(call)
+        peers = {"compiled": Peer(self.compiled(native))}
+        # The kernel clock captures a graph of its own.
+        hardest = torch.compile(native, dynamic=False, mode="max-autotune-no-cudagraphs")
+        peers["max-autotune"] = Peer(hardest)
+        is_gemm = not (call.operator.is_memory_bound or call.operator.name == "conv2d")
+        if is_gemm and call.kind == "cuda":
+            peers["TunableOp"] = Peer(native, _with_tunable_op)
+        return peers
+
     def waiter(self, device: Device) -> Callable[[], object] | None:
         if device.kind == "cpu":
             return None
@@ -209,6 +223,17 @@ class Torch(Framework):
 
     def set_precision(self, precision: str, device: Device) -> None:
         torch_precision.reproduce(precision, device)
+
+
+@contextlib.contextmanager
+def _with_tunable_op() -> Iterator[None]:
+    tunable, was_on = torch.cuda.tunable, torch.cuda.tunable.is_enabled()
+    tunable.set_filename(os.devnull)  # or it leaves its findings in the working directory
+    tunable.enable()
+    try:
+        yield
+    finally:
+        tunable.enable(was_on)
 
 
 def _allocator(call: Call) -> Runner:

@@ -9,14 +9,13 @@ import functools
 import itertools
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tvmops import frameworks
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
-from tvmops.frameworks.framework import Arrays, Call, Runner
+from tvmops.frameworks.framework import Arrays, Call, Runner, Setting
 from tvmops.ops import OPERATORS
 from tvmops.records import Clock, Comparison, Settings
 from tvmops.runtime import dispatch, modes, tallies
@@ -34,10 +33,7 @@ _DISAGREEMENT = 0.05  # of the largest element, which no dtype's rounding explai
 class Contender:
     function: Runner
     sets: Sequence[Arrays]  # of arguments, to rotate through
-    mode: modes.Mode | None = None  # if the function is ours
-
-    def entered(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.mode is None else modes.using(self.mode)
+    entered: Setting = contextlib.nullcontext  # such as our mode
 
 
 class Arena:
@@ -58,7 +54,7 @@ class Arena:
         self.has_operator = self.framework.has_operator(self.invocation.call)
 
     def ours(self, mode: modes.Mode) -> Contender:
-        return Contender(self.invocation.ours(), self.sets, mode)
+        return Contender(self.invocation.ours(), self.sets, functools.partial(modes.using, mode))
 
     def native(self) -> Contender:
         return Contender(self.invocation.native(), self.sets)
@@ -74,6 +70,10 @@ class Arena:
         if self.invocation.operator.function and not error < _DISAGREEMENT:
             raise TvmopsError(f"its fallback and its definition disagree, by {error:.0%}")
         return error
+
+    def agrees(self, contender: Contender) -> bool:
+        """For the frameworks' operators, which promise no tolerance."""
+        return self.error_of(contender) < _DISAGREEMENT
 
     def time(
         self,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tvmops import api, frameworks
 from tvmops.device import Device
-from tvmops.frameworks.framework import Array, Arrays, Framework, Runner
+from tvmops.frameworks.framework import Array, Arrays, Framework, Peer, Runner
 from tvmops.ops import OPERATORS
 from tvmops.ops.operator import Example
 from tvmops.workload import Workload
@@ -66,9 +66,9 @@ class Invocation:
     def native(self) -> Runner:
         return self._step(self._framework.native(self.call))
 
-    def compiled(self) -> Runner | None:
-        compiled = self._framework.compiled(self._framework.native(self.call))
-        return compiled and self._step(compiled)
+    def peers(self) -> dict[str, Peer]:
+        own = self._framework.peers(self.call)
+        return {name: Peer(self._step(run), setting) for name, (run, setting) in own.items()}
 
     def download(self, returned: Array) -> list[NDArray[Any]]:
         """The example's first outputs, in a kernel's order of elements."""

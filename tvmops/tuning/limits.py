@@ -6,6 +6,7 @@ from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.workload import ITEM_BYTES, Workload
 
+TOO_LARGE = "too large"
 _DEVICE_COPIES = 3  # the measurer's, a framework's, and results held by CUDA graphs
 _HOST_BYTES_PER_OUTPUT = 40  # two workers' float64 references, tolerances and downloads
 
@@ -26,7 +27,7 @@ def refusal(workload: Workload, device: Device) -> str:
     for where, needed in [(device, _DEVICE_COPIES * size), (devices.cpu(), on_host)]:
         if needed > where.memory_bytes:
             return (
-                f"too large: its arrays take {_gib(size)}, measuring them takes {_gib(needed)}, "
+                f"{TOO_LARGE}: its arrays take {_gib(size)}, measuring them takes {_gib(needed)}, "
                 f"and {where.name} has {_gib(where.memory_bytes)}"
             )
     return ""

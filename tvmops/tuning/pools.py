@@ -17,7 +17,7 @@ from tvmops.runtime import binaries, compiler
 from tvmops.runtime.cache import Binary
 from tvmops.schedules.family import Candidate
 from tvmops.tuning import arena
-from tvmops.worker import Worker
+from tvmops.worker import OtherPython, Worker
 
 Result = TypeVar("Result")
 
@@ -72,10 +72,17 @@ class Builders:
 class FrameworkWorker(Worker):
     """A process in which one framework runs with the given settings, or else with its own."""
 
-    def __init__(self, name: str, device: Device, settings: Settings | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        device: Device,
+        settings: Settings | None,
+        python: OtherPython | None = None,
+    ) -> None:
         counted = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
         threads = settings.threads if settings else 0
-        super().__init__(_BRIEF_SPIN | (dict.fromkeys(counted, str(threads)) if threads else {}))
+        counts = dict.fromkeys(counted, str(threads)) if threads else {}
+        super().__init__(_BRIEF_SPIN | counts, python)
         self.name, self._device = name, device
         self._precision = settings.precision if settings else None
 

@@ -76,6 +76,11 @@ def microseconds(samples: Sequence[float]) -> float:
     return round(statistics.median(samples) * 1e6, 3)
 
 
+def quartiles_us(samples: Sequence[float]) -> tuple[float, float]:
+    low, _, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return round(low * 1e6, 3), round(high * 1e6, 3)
+
+
 def race(tuned: Sequence[float], native: Sequence[float]) -> Race:
     """The noise is the half-width of a 95% interval for the median of the rounds' ratios."""
     ratios = [theirs / ours for ours, theirs in zip(tuned, native, strict=True)]
