@@ -79,7 +79,7 @@ def _accepting(workload: Workload, device: Device) -> list[Family[Any, Any]]:
         for family in FAMILIES
         if family.kind == device.kind
         and workload.operator in family.operators
-        and (family.is_listed or OPERATORS[workload.operator].function)
+        and (family.is_listed or OPERATORS[workload.operator].is_custom)
         and family.variant(workload, device) is not None
     ]
     if not families:

@@ -29,9 +29,6 @@ class _Elementwise(Family[Pointwise, Config]):
         definition = OPERATORS[workload.operator].definition(workload)
         return definition if isinstance(definition, Pointwise) and definition.is_flat else None
 
-    def fits(self, config: Config, variant: Pointwise, device: Device) -> bool:
-        return True
-
 
 class CpuElementwise(_Elementwise[CpuConfig]):
     name = "cpu.elementwise"

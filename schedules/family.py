@@ -37,14 +37,15 @@ class Family(ABC, Generic[Variant, Config]):
         """What the binary fixes of this workload, or None if the family does not take it."""
 
     @abstractmethod
-    def fits(self, config: Config, variant: Variant, device: Device) -> bool: ...
-
-    @abstractmethod
     def default(self, workload: Workload, device: Device) -> Config: ...
 
     @abstractmethod
     def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
         """The kernel. It takes the inputs, the outputs, the workspaces, then the scalars."""
+
+    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
+        """Whether the config can be built for the variant."""
+        return True
 
     def suits(self, config: Config, variant: Variant, workload: Workload) -> bool:
         """Whether a config that fits the variant may also serve these sizes."""

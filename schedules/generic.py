@@ -25,9 +25,6 @@ class _Generic(Family[Definition, Config]):
     def variant(self, workload: Workload, device: Device) -> Definition | None:
         return OPERATORS[workload.operator].definition(workload)
 
-    def fits(self, config: Config, variant: Definition, device: Device) -> bool:
-        return True
-
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(tile=256)
 

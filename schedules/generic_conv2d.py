@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
+from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.convolution import Convolution
 from tvmops.schedules.family import Family
-from tvmops.schedules.products import product_of
 from tvmops.workload import Workload
 
 
@@ -21,12 +21,7 @@ class _Generic(Family[Convolution, Config]):
     config_type = Config
 
     def variant(self, workload: Workload, device: Device) -> Convolution:
-        conv = product_of(workload)
-        assert isinstance(conv, Convolution)
-        return conv
-
-    def fits(self, config: Config, variant: Convolution, device: Device) -> bool:
-        return True
+        return CONV2D.definition(workload)
 
     def default(self, workload: Workload, device: Device) -> Config:
         return self.configs[0]

@@ -46,9 +46,6 @@ class MetaSchedule(Family[Variant, Config]):
         are_arrays = all(re.fullmatch(_WORKSPACE, each) for each in fields["workspaces"].split())
         return Config(**fields) if is_data and are_arrays else None
 
-    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
-        return True
-
     def default(self, workload: Workload, device: Device) -> Config:
         return Config()
 

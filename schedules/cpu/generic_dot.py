@@ -27,9 +27,6 @@ class GenericCpuDot(Family[Product[Any], Config]):
     def variant(self, workload: Workload, device: Device) -> Product[Any]:
         return product_of(workload)
 
-    def fits(self, config: Config, variant: Product[Any], device: Device) -> bool:
-        return True
-
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(rows=4, columns=64)
 

@@ -103,9 +103,6 @@ class SplitLines(_CpuLines):
     config_type = SplitConfig
     choices = {"vectors": (2, 4, 8), "depth": (64, 256, 1024)}
 
-    def fits(self, config: SplitConfig, variant: Variant, device: Device) -> bool:
-        return True
-
     def default(self, workload: Workload, device: Device) -> SplitConfig:
         return SplitConfig(vectors=4, depth=256)
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
+from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.convolution import Convolution
 from tvmops.schedules.cuda.tiling import index_type
 from tvmops.schedules.family import Family
-from tvmops.schedules.products import is_depthwise, product_of, sizes_of
+from tvmops.schedules.products import is_depthwise
 from tvmops.workload import ITEM_BYTES, Workload
 
 _MOST_WEIGHTS, _MOST_SUMS = 100, 64  # that a thread holds in its registers
@@ -37,8 +38,7 @@ class Depthwise(Family[Variant, Config]):
     choices = {"rows": (2, 4, 7, 8, 14, 16), "vector": (1, 2, 4, 8)}
 
     def variant(self, workload: Workload, device: Device) -> Variant | None:
-        conv, sizes = product_of(workload), sizes_of(workload)
-        assert isinstance(conv, Convolution)
+        conv, sizes = CONV2D.definition(workload), CONV2D.sizes(workload)
         is_compact = conv.taps <= _MOST_WEIGHTS and max(*conv.down, *conv.across) <= _LONGEST_STEP
         if not (is_depthwise(workload) and is_compact and index_type(workload) == "int32"):
             return None

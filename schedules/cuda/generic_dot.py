@@ -34,9 +34,6 @@ class GenericCudaDot(Family[Variant, Config]):
     def variant(self, workload: Workload, device: Device) -> Variant:
         return product_of(workload), index_type(workload)
 
-    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
-        return True
-
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(tile_m=64, tile_n=64, tile_k=16)
 

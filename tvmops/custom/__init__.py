@@ -22,7 +22,7 @@ def define(compute: Callable[..., Any], fallback: Callable[..., Any]) -> Callabl
     """Make the operator known, in place of an earlier one of its name, and return its function."""
     name, parameters = compute.__name__, inspect.signature(compute).parameters.values()
     _require_word(name, "an operator's name")
-    if name in OPERATORS and not isinstance(OPERATORS[name], CustomOperator):
+    if name in OPERATORS and not OPERATORS[name].is_custom:
         raise InputError(f"{name} is one of tvmops's own operators; choose another name")
     arrays, defaults = [], {}
     for each in parameters:

@@ -8,8 +8,9 @@ import tvm
 from tvm import te
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from tvmops.custom.operator import MOST_AXES, CustomOperator, Outline
+from tvmops.custom.operator import CustomOperator, Outline
 from tvmops.errors import TvmopsError
+from tvmops.ops.operator import MOST_AXES
 from tvmops.schedules.metaschedule_kernel import operands_of, rewritten
 from tvmops.workload import Workload
 

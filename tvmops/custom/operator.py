@@ -14,7 +14,7 @@ from tvmops.custom.functions import UserFunction
 from tvmops.errors import InputError
 from tvmops.ops import OPERATORS
 from tvmops.ops import options as read
-from tvmops.ops.operator import Definition, Example, Operand, Operator
+from tvmops.ops.operator import MOST_AXES, Definition, Example, Operand, Operator
 from tvmops.runtime import cache, dispatch
 from tvmops.workload import Options, Shape, Workload
 
@@ -25,7 +25,6 @@ READERS: dict[type, Callable[[str], Any]] = {
     float: read.read_number,
     str: str,
 }
-MOST_AXES = 5  # that a launch describes
 
 
 class Outline(msgspec.Struct):
@@ -48,6 +47,7 @@ class CustomDefinition(Definition):
 
 
 class CustomOperator(Operator):
+    is_custom = True
     follows_strides = 0
     function: Callable[..., Any]
 
@@ -86,13 +86,13 @@ class CustomOperator(Operator):
         return ()
 
     def outputs(self, workload: Workload) -> tuple[Operand, ...]:
-        return (Operand("y", self._outline(workload).result, workload.dtype),)
+        return (Operand("y", _outline(self._definition(workload)).result, workload.dtype),)
 
     def stages(self, workload: Workload) -> tuple[Operand, ...]:
-        return self._outline(workload).intermediates
+        return _outline(self._definition(workload)).intermediates
 
     def flops(self, workload: Workload) -> int:
-        return self._outline(workload).flops
+        return _outline(self._definition(workload)).flops
 
     def extents(self, workload: Workload) -> Shape:
         return tuple(map(math.prod, workload.shapes))
@@ -104,17 +104,17 @@ class CustomOperator(Operator):
 
     def definition(self, workload: Workload) -> CustomDefinition | None:
         has_axes = all(1 <= len(shape) <= MOST_AXES for shape in workload.shapes)
-        return CustomDefinition(workload, self.fingerprint) if has_axes else None
+        return self._definition(workload) if has_axes else None
 
     def static_prim_func(self, workload: Workload) -> Any:
-        return CustomDefinition(workload, self.fingerprint).prim_func()
+        return self._definition(workload).prim_func()
 
     def cached_files(self, workload: Workload) -> list[Path]:
-        self._outline(workload)
-        return [_outline_path(CustomDefinition(workload, self.fingerprint))]
+        _outline(definition := self._definition(workload))
+        return [_outline_path(definition)]
 
-    def _outline(self, workload: Workload) -> Outline:
-        return _outline(CustomDefinition(workload, self.fingerprint))
+    def _definition(self, workload: Workload) -> CustomDefinition:
+        return CustomDefinition(workload, self.fingerprint)
 
     def _checked(self, name: str, value: Any) -> Any:
         kind = type(self.defaults[name])
@@ -129,11 +129,8 @@ class CustomOperator(Operator):
         return value
 
     def _new_function(self) -> Callable[..., Any]:
-        required, defaults, kind = (
-            self.required,
-            self.defaults,
-            inspect.Parameter.POSITIONAL_OR_KEYWORD,
-        )
+        required, defaults = self.required, self.defaults
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature(
             [inspect.Parameter(name, kind) for name in required]
             + [inspect.Parameter(name, kind, default=value) for name, value in defaults.items()]

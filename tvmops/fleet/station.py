@@ -22,7 +22,7 @@ _GLANCE = 0.01
 
 
 class Station:
-    def __init__(self, device: Device, sharers: int = 1) -> None:
+    def __init__(self, device: Device, sharers: int) -> None:
         self._device, self._sharers = device, sharers
         self._shop: Workshop | None = None
         self._job: Future[str] = Future()

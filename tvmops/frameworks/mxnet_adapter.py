@@ -90,7 +90,7 @@ class MXNet(Framework):
             if type(array) not in _DENSE_TYPES:
                 return "an array is sparse"
         is_listed = (call.operator.name, call.dtype == "float32") in _AMP_CASTS
-        if (is_listed or call.operator.function) and self.casts_operands(call.kind):
+        if (is_listed or call.operator.is_custom) and self.casts_operands(call.kind):
             return "AMP changes the operands' dtype"
         return ""
 
@@ -114,7 +114,7 @@ class MXNet(Framework):
         return bool(getattr(sys.modules.get(_AMP), "_amp_initialized", False))
 
     def has_operator(self, call: Call) -> bool:
-        if call.operator.function:
+        if call.operator.is_custom:
             return True
         if (call.dtype, call.kind) == ("float16", "cpu"):
             return call.operator.is_elementwise  # the others fail, or sum in half precision

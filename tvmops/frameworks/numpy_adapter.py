@@ -72,7 +72,7 @@ class NumPy(Framework):
         return "contiguous" if array.flags.c_contiguous else "other"
 
     def has_operator(self, call: Call) -> bool:
-        return call.operator.name in numpy_operators.OWN or bool(call.operator.function)
+        return call.operator.name in numpy_operators.OWN or call.operator.is_custom
 
     def _native(self, call: Call) -> Runner:
         run = numpy_operators.native(call)

@@ -44,7 +44,7 @@ def autocast_dtype(operator: Operator, kind: str) -> torch.dtype:
 
 
 def autocast_changes(call: Call) -> bool:
-    if call.operator.function:
+    if call.operator.is_custom:
         return True  # it may, in any of the operators of the user's fallback
     if call.kind == "cpu" and call.operator.is_memory_bound:
         return False

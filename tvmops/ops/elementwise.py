@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.errors import InputError
-from tvmops.ops.operator import Definition, Example, Expected, Operand, Operator
+from tvmops.ops.operator import MOST_AXES, Definition, Example, Expected, Operand, Operator
 from tvmops.ops.options import read_switch
 from tvmops.workload import EPSILON, Options, Shape, Workload, spell_shape
 
 #: On NumPy's arrays or TVM's expressions alike.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {"add": lambda a, b: a + b, "mul": lambda a, b: a * b}
-_MOST_AXES = 5  # that a kernel's operand can have
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ class Elementwise(Operator):
 
     def definition(self, workload: Workload) -> Pointwise | None:
         result = self.result_shape(workload.shapes, {})
-        if len(result) > _MOST_AXES:
+        if len(result) > MOST_AXES:
             return None
         broadcasts = tuple(
             tuple(own != size for own, size in zip(shape, result, strict=True))

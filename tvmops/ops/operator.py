@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 #: Elements. No cache holds more, so larger arrays all run at the memory's speed.
 SATURATING = 1 << 25
+MOST_AXES = 5  # that a kernel's operand can have
 
 
 class Operand(NamedTuple):
@@ -68,7 +69,8 @@ class Operator(ABC):
     #: Whether `workload.backward()` has kernels. They take `dy`, and return a gradient `d<name>`
     #: for each array of the call.
     has_backward = False
-    #: Set only in a user's operator.
+    is_custom = False  # whether a user defined it
+    #: What a user calls, unless that is the function of its name in `api`.
     function: Callable[..., Any] | None = None
 
     @property

@@ -195,7 +195,7 @@ class Plan:
 
         framework, call = self._framework, self._call
         launch = Launch(kernel, workload, threads, call.options)
-        if call.operator.function:
+        if call.operator.is_custom:
             call = replace(call, result_shape=launch.outputs[0].shape)
         if not trains:
             launcher = framework.launcher(call, launch)

@@ -185,7 +185,7 @@ class _Run:
     def _new_search(self, workload: Workload) -> Search:
         request, (part, parts) = self.request, self.request.part
         defaults, other = schedules.defaults(workload, request.device), request.must_also_fit
-        evolves = request.evolves or OPERATORS[workload.operator].function
+        evolves = request.evolves or OPERATORS[workload.operator].is_custom
         listed = [] if evolves else schedules.space(workload, request.device)[part::parts]
         space = [
             candidate
