@@ -1,5 +1,6 @@
 """`@tvmops.operator`, with the manual's example."""
 
+import functools
 import re
 import runpy
 import sys
@@ -11,13 +12,16 @@ import pytest
 import tvmops
 from tests.cli.test_commands import ON_CPU, run
 from tests.support import Front, calls, log_a_call, run_script
-from tvmops import device, log, schedules, worker
+from tvmops import custom, device, log, schedules, worker
 from tvmops.errors import TvmopsError
+from tvmops.fleet import links
+from tvmops.fleet.foreman import Foreman
 from tvmops.ops import OPERATORS
 from tvmops.parsing import parse_workload
 from tvmops.runtime import binaries, compiler, dispatch
 from tvmops.runtime.launch import Launch
 from tvmops.tuning import evolution, testbed
+from tvmops.tuning.tuner import Request
 
 MANUAL = Path(__file__).parents[1] / "docs" / "custom.md"
 EXAMPLE = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[0]
@@ -107,6 +111,24 @@ def test_a_changed_definition_is_stale_but_a_comment_is_not(define):
         assert "stale, measured with another definition of rmsnorm" in reason
 
 
+@pytest.mark.parametrize(
+    ("constant", "old", "new"),
+    [
+        ("{'first': [helper]}", "return 1", "return 2"),
+        ("__import__('numpy').float32(1)", "float32(1)", "float32(2)"),
+        ("__import__('numpy').ones(3)", "ones", "zeros"),
+        ("{'up', 'down'}", "'down'", "'left'"),
+    ],
+)
+def test_a_fingerprint_follows_any_constant_but_no_address(define, constant, old, new):
+    header = f"import tvmops\ndef helper():\n    return 1\nUSED = {constant}\n"
+    functions, fingerprints = [], []  # while the functions live, their addresses differ
+    for text in [header, header, header.replace(old, new)]:
+        functions.append(define("import tvmops\n", text, "    k =", "    USED\n    k ="))
+        fingerprints.append(OPERATORS["rmsnorm"].fingerprint)
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
 @pytest.mark.filterwarnings("error")
 def test_records_of_an_unknown_operator_lie_idle(define):
     arrays = np.ones((4, 8), "float32"), np.ones(8, "float32")
@@ -144,6 +166,18 @@ def test_a_faulty_operator_is_not_logged(define, edit, cause):
 def test_a_wrong_signature_is_named(define, edit, cause):
     with pytest.raises(ValueError, match=cause):
         define(*edit)
+
+
+def test_a_station_with_another_definition_measures_nothing(define):
+    define("1e-6", "1e-5")
+    theirs, workload = OPERATORS["rmsnorm"], parse_workload("rmsnorm 4x8 8 float32")
+    define()
+    worker.preludes["rmsnorm"] = functools.partial(custom.register, theirs)
+    with links.on_this_machine([device.cpu()]) as source:
+        request = Request([workload], device.cpu(), 0.1, "numpy")
+        (outcome,) = Foreman(request, source, lambda *_: None).run(source.first())
+    assert "another definition of rmsnorm" in outcome.failure
+    assert log.read_all() == []
 
 
 def test_another_result_shape_a_misaligned_array_and_a_logarithm():

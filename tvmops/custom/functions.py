@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 import sys
 import textwrap
 import types
@@ -36,7 +37,9 @@ class UserFunction:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of its code, and of the constants and the same module's functions that it uses."""
-        return cache.digest("\n".join(_describe(self.function, set())).encode())
+        text = "\n".join(_describe(self.function, set()))
+        # A function in a table prints its address, which is another in each process.
+        return cache.digest(re.sub(" at 0x[0-9a-f]+>", ">", text).encode())
 
     @functools.cached_property
     def _packed(self) -> bytes:
@@ -71,8 +74,22 @@ def _describe(function: Any, seen: set[object]) -> Iterator[str]:
     for name, value in sorted((used | dict(inspect.getclosurevars(function).nonlocals)).items()):
         if isinstance(value, _CONSTANTS):
             yield f"{name} = {value!r}"
-        elif getattr(value, "__module__", None) == function.__module__:
-            yield from _describe(value, seen)
+        elif isinstance(value, set | frozenset):
+            yield f"{name} = {sorted(map(repr, value))}"
+        elif hasattr(type(value), "tobytes"):  # NumPy's numbers and arrays
+            yield f"{name} = {cache.digest(value.tobytes())}"
+        for each in _members(value):
+            if getattr(each, "__module__", None) == function.__module__:
+                yield from _describe(each, seen)
+
+
+def _members(value: object, within: tuple[int, ...] = ()) -> Iterator[object]:
+    """What a table holds at any depth, or else the value itself."""
+    if not isinstance(value, tuple | list | dict):
+        yield value
+    elif id(value) not in within:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _members(each, (*within, id(value)))
 
 
 def _text_of(function: Any, codes: list[types.CodeType]) -> str:

@@ -15,6 +15,7 @@ from tvmops.fleet import messages
 from tvmops.fleet.links import Link, LinkError, Source
 from tvmops.fleet.messages import Job, News
 from tvmops.fleet.threads import in_background
+from tvmops.ops import OPERATORS
 from tvmops.records import Record
 from tvmops.targets import Target
 from tvmops.tuning import tuner
@@ -142,6 +143,7 @@ class Foreman:
             request.must_also_fit,
             task.part,
             (*others[-_MOST_KNOWN:], *(each for each in self._records if each.workload in passes)),
+            OPERATORS[task.workload.operator].fingerprint,
         )
         self._send(link, task, job)
 

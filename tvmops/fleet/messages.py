@@ -21,6 +21,7 @@ class Job(msgspec.Struct, frozen=True):
     must_also_fit: Device | None = None
     part: tuple[int, int] = (0, 1)
     known: tuple[Record, ...] = ()  # to resume from, and for the cost model
+    definition: str = ""  # the fingerprint of a user's operator
 
 
 class News(msgspec.Struct):
@@ -32,6 +33,6 @@ class News(msgspec.Struct):
 @functools.cache
 def version() -> str:
     """Records hold only for the code that made them, whatever its version number."""
-    folders = [PACKAGE / name for name in ("fleet", "ops", "schedules", "tuning")]
+    folders = [PACKAGE / name for name in ("custom", "fleet", "ops", "schedules", "tuning")]
     code = cache.digest_files(file for folder in folders for file in folder.rglob("*.py"))
     return f"tvmops {code[:8]} with TVM {glue.tvm_version()}"

@@ -14,6 +14,7 @@ from tvmops.errors import InputError, TvmopsError
 from tvmops.fleet import messages
 from tvmops.fleet.messages import Job, News
 from tvmops.fleet.threads import in_background
+from tvmops.ops import OPERATORS
 from tvmops.tuning.tuner import Request, Workshop
 
 FUNCTIONS = ("version", "device", "begin", "collect")
@@ -62,8 +63,11 @@ class Station:
             if job.workload is None:
                 self._shop.start()
                 return ""
+            workload = parsing.parse_workload(job.workload)
+            if OPERATORS[workload.operator].fingerprint != job.definition:
+                return f"a worker has another definition of {workload.operator}; import the same"
             request = Request(
-                [parsing.parse_workload(job.workload)],
+                [workload],
                 self._device,
                 job.budget,
                 refresh=job.refresh,
