@@ -67,7 +67,7 @@ class Arena:
         if _count_kernel_calls() > kernel_calls:
             return verify.check(results, self.example)
         error = verify.measure(results, self.example)[0]
-        if self.invocation.operator.function and not error < _DISAGREEMENT:
+        if self.invocation.operator.is_custom and not error < _DISAGREEMENT:
             raise TvmopsError(f"its fallback and its definition disagree, by {error:.0%}")
         return error
 
