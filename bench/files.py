@@ -70,7 +70,8 @@ def _lines(results: FrameworkResults) -> Iterator[Cells]:
         yield {**_of_race(model.name, "waited", model.races["auto"]), **others}
     for shape in results.shapes:
         yield _of_race(shape.workload, shape.clock, shape.race) | {"path": shape.path}
-    yield from ({"workload": name, "lack": why} for name, why in results.still_skipped().items())
+    for name, why in results.still_skipped().items():
+        yield {"workload": name, "lack": why}
 
 
 def _of_row(row: Row) -> Cells:

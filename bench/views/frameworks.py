@@ -56,7 +56,7 @@ def charts(results: Results, workloads: list[str]) -> Iterator[Chart]:
 
 
 def _columns(results: Results, workloads: list[str]) -> Iterator[tuple[Clock, list[_Column]]]:
-    """For each clock that any framework has."""
+    """For kernel time if any framework has it, and for each other clock that all have."""
     present = [own for own in results.frameworks if own.subjects().intersection(workloads)]
     names = [own.name for own in present]
     for clock in CLOCKS:
@@ -64,12 +64,11 @@ def _columns(results: Results, workloads: list[str]) -> Iterator[tuple[Clock, li
         for own in present:
             rows = {row.workload: row for row in dict(own.by_clock(workloads)).get(clock, [])}
             name = f"{own.name} {own.version}" if names.count(own.name) == 1 else str(own)
-            columns.append(_Column(name, rows, "not run" if rows else "no such clock"))
-        for name in RIVALS:
-            if name not in names:
+            columns.append(_Column(name, rows, "not run" if rows else "no graphs"))
+        if columns and (any if clock == "kernel" else all)(each.rows for each in columns):
+            for name in set(RIVALS).difference(names):
                 why = results.absent.get(name, "not run").partition(":")[0]
                 columns.append(_Column(name, {}, why))
-        if any(column.rows for column in columns):
             yield clock, sorted(columns, key=lambda column: column.name)
 
 
