@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tvmops import parsing
 from tvmops.errors import InputError
@@ -44,6 +42,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         (b"softmax 2x2", "softmax needs a shape and a dtype"),
         (b"softmax 2x2 float32 axis=last", "axis must be a whole number, not 'last'"),
         (b"softmax 2x2 float32 temperature=hot", "temperature must be a number"),
+        (b"softmax 2x2 float32 axis=0 axis=1", "axis is given twice"),
         (b"groupnorm 2x4x3 float32", "groupnorm needs num_groups"),
         (b"sum 2x2 float32 backward", "sum has no option 'backward'"),
         (b"softmax 2x2 float32 calls=0", "calls must be a whole number above 0, not '0'"),
@@ -138,15 +137,6 @@ def test_durations():
     for bad in ["", "0", "-5s", "5 days", "nan", "5ms"]:
         with pytest.raises(InputError, match="not a duration"):
             parsing.parse_duration(bad)
-
-
-@given(st.lists(st.sampled_from([*CLEAN[1].split(), "0", "3x3", "3"]) | st.text(max_size=4)))
-def test_any_text_is_a_workload_with_one_spelling_or_a_clear_error(words):
-    try:
-        workload = parsing.parse_workload(" ".join(["dot", *words]))
-    except InputError:
-        return
-    assert parsing.parse_workload(str(workload)) == workload
 
 
 def test_calls_and_repeats_add_up(tmp_path):

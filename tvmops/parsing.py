@@ -1,5 +1,6 @@
 """What users type: workloads, workload files and durations."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -12,21 +13,21 @@ from tvmops.workload import ITEM_BYTES, Workload
 MAX_FILE_LINES = 100_000
 MAX_FILE_BYTES = 16 << 20
 _MAX_WORKLOAD_CHARACTERS = 1000
+_MAX_ELEMENTS = 10**50  # of an operand, so that counts of bytes and FLOPs fit a float
 
 _DTYPE_ALIASES = {
     **dict.fromkeys(["fp32", "f32", "float"], "float32"),
     **dict.fromkeys(["fp16", "f16", "half"], "float16"),
     "bf16": "bfloat16",
 }
-_SHAPE = re.compile(r"[0-9]{1,18}(x[0-9]{1,18})*")
+_SHAPE = re.compile(r"[0-9]+(x[0-9]+)*")
 _CALLS = re.compile(r"\scalls\b\s*=?\s*(\S*)", re.IGNORECASE)
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(s|sec|m|min|h)?")
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
 
 def parse_workload(text: str) -> Workload:
-    if len(text) > _MAX_WORKLOAD_CHARACTERS:
-        raise InputError(f"a workload has at most {_MAX_WORKLOAD_CHARACTERS:,} characters")
+    _require_short(text)
     spaced_shapes = r"(?<=[0-9])\s*[x×*]\s*(?=[0-9])"
     closed_up = re.sub(r"\s*([=,])\s*", r"\1", re.sub(spaced_shapes, "x", text.lower()))
     name, *words = closed_up.split() or [""]
@@ -43,6 +44,8 @@ def parse_workload(text: str) -> Workload:
         if not _SHAPE.fullmatch(word):
             raise InputError(f"{word!r} is not a shape such as 1024x512")
     shapes = tuple(tuple(map(int, word.split("x"))) for word in words[:count])
+    if any(math.prod(filter(None, shape)) > _MAX_ELEMENTS for shape in shapes):
+        raise InputError(f"too large: a shape has at most {_MAX_ELEMENTS:.0e} elements")
     dtype = _DTYPE_ALIASES.get(words[count], words[count])
     if dtype not in ITEM_BYTES:
         raise InputError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(ITEM_BYTES)}")
@@ -52,12 +55,16 @@ def parse_workload(text: str) -> Workload:
         option, _, value = word.partition("=")
         if option not in operator.readers:
             raise InputError(f"{name} has no option {option!r}, only {', '.join(operator.readers)}")
+        if option in options:
+            raise InputError(f"{option} is given twice")
         try:
             options[option] = operator.readers[option](value.strip("'\""))
         except ValueError as expected:
             raise InputError(f"{option} must be {expected}, not {value!r}") from None
     operator.check(options)
-    return operator.workload(shapes, dtype, options)
+    workload = operator.workload(shapes, dtype, options)
+    _require_short(str(workload))  # or its records could not be read back
+    return workload
 
 
 def parse_arguments(arguments: Sequence[str]) -> Counter[Workload]:
@@ -95,8 +102,14 @@ def read_workloads(path: Path) -> Counter[Workload]:
     return workloads
 
 
+def _require_short(text: str) -> None:
+    if len(text) > _MAX_WORKLOAD_CHARACTERS:
+        raise InputError(f"a workload has at most {_MAX_WORKLOAD_CHARACTERS:,} characters")
+
+
 def _parse_counted(text: str) -> Counter[Workload]:
     calls = found[1] if (found := _CALLS.search(text)) else "1"
+    _require_short(calls)
     if not re.fullmatch("[0-9]{1,18}", calls) or not int(calls):
         raise InputError(f"calls must be a whole number above 0, not {calls!r}")
     return Counter({parse_workload(_CALLS.sub("", text, count=1)): int(calls)})
