@@ -32,6 +32,7 @@ def line(**changes):
         (line(config=RECORD.config | {"rows": 10**9}), "unknown config"),
         (line(family="os.system"), "unknown family"),
         (line(workload="dot 2x3 4x5 float32"), "dot cannot sum"),
+        (line(workload="dot 2x2 2x2 fp32"), "no call matches 'dot 2x2 2x2 fp32', whose spelling"),
     ],
 )
 def test_a_bad_line_gets_one_warning_and_the_good_records_serve(bad, cause):
@@ -47,10 +48,19 @@ def test_a_bad_line_gets_one_warning_and_the_good_records_serve(bad, cause):
 
 
 def test_an_empty_log_gets_one_warning(log_dir):
-    log_dir.mkdir()
+    record = log_a_race(A, A)
     (log_dir / "empty.jsonl").touch()
     with pytest.warns(RuntimeWarning, match=r"empty\.jsonl, line 1: the log is empty") as caught:
-        assert log.read_all() == []
+        assert log.read_all() == [record]
+    assert len(caught) == 1
+
+
+def test_a_log_that_ends_in_the_middle_of_a_line_still_serves():
+    log_a_race(A, A)
+    path = log.path_for(device.cpu())
+    path.write_bytes(path.read_bytes() + line()[:70])
+    with pytest.warns(RuntimeWarning, match=r"\.jsonl, line 2: not a tuning record") as caught:
+        assert tvmops.explain(tvmops.dot, A, A).path == "tuned"
     assert len(caught) == 1
 
 

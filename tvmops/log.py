@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import functools
+import itertools
 import math
 import os
 import re
@@ -21,7 +22,6 @@ from tvmops.records import FORMAT, UNDECODABLE, Record, explain_rejection
 MAX_BYTES = 256 << 20  # of one log
 
 _decode = msgspec.json.Decoder(Record).decode
-_check_workload = functools.lru_cache(4096)(parsing.parse_workload)  # logs repeat each other's
 
 
 @dataclass
@@ -98,9 +98,8 @@ def append(path: Path, records: Iterable[Record]) -> None:
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
                 lines = b"\n" + lines  # a line that was cut short must not swallow ours
             if size + len(lines) > MAX_BYTES:
-                raise TvmopsError(
-                    f"{path} is full: {_limit()}. Rename it to 0-{path.name}, where it still serves"
-                )
+                advice = f"Rename it to {_next_archive(path).name}, where it still serves"
+                raise TvmopsError(f"{path} is full: {_limit()}. {advice}")
             try:
                 while lines:
                     lines = lines[file.write(lines) :]
@@ -136,6 +135,12 @@ def _limit() -> str:
     return f"a log holds at most {MAX_BYTES >> 20} MiB"
 
 
+def _next_archive(path: Path) -> Path:
+    """A free name that ranks below the log, and above its earlier archives."""
+    names = (path.with_name(f"{number:03}-{path.name}") for number in itertools.count())
+    return next(name for name in names if not name.exists())
+
+
 def _parse(line: bytes) -> Record:
     try:
         record = _decode(line)
@@ -145,6 +150,12 @@ def _parse(line: bytes) -> Record:
         ) from None
     _check_config(record.family, record.revision, *record.config.items())
     return record
+
+
+@functools.lru_cache(4096)  # logs repeat each other's
+def _check_workload(text: str) -> None:
+    if (spelling := str(parsing.parse_workload(text))) != text:
+        raise ValueError(f"no call matches {text!r}, whose spelling is {spelling!r}")
 
 
 @functools.lru_cache(16384)
