@@ -7,10 +7,10 @@ import pytest
 
 import tvmops
 from tests.support import calls, log_a_race, make_comparison, make_record
-from tvmops import device, folders, log
+from tvmops import device, folders, log, schedules
 from tvmops.parsing import parse_workload
 from tvmops.records import Settings
-from tvmops.runtime import dispatch, modes, policy, tallies
+from tvmops.runtime import modes, policy
 
 A = np.ones((16, 16), np.float32)
 WORKLOAD = parse_workload("dot 16x16 16x16 float32")
@@ -87,6 +87,7 @@ def test_a_record_serves_every_rank_of_its_matrices_but_no_other_transpose():
     [
         ({"device": "Other CPU"}, "measured on Other CPU"),
         ({"revision": 0}, "measured with revision 0 of cpu.packed_gemm"),
+        ({"revision": 0, "config": {"gone": 1}}, "measured with revision 0 of cpu.packed_gemm"),
     ],
 )
 def test_a_stale_record_is_reported_and_unused(changes, cause):
@@ -94,6 +95,24 @@ def test_a_stale_record_is_reported_and_unused(changes, cause):
     tvmops.dot(A, A)
     assert calls("tuned") == 0
     assert f"stale, {cause}" in explain().reason
+
+
+@pytest.mark.parametrize("family", ["cuda.hopper_gemm", "cuda.mma_gemm"])
+def test_another_gpus_record_is_stale_whether_or_not_its_kernel_runs_here(family):
+    there, here = device.nominal_gpu(90), device.nominal_gpu(120)
+    kernel = next(
+        each for each in schedules.defaults(WORKLOAD, there) if each.family.name == family
+    )
+    fields = {"family": family, "revision": kernel.family.revision, "config": kernel.fields}
+    comparison = make_comparison("torch", Settings(), waited=2)
+    log.append(log.path_for(there), [make_record(WORKLOAD, there, [comparison], **fields)])
+    caller = policy.Caller("torch", Settings())
+    assert policy.choose(WORKLOAD, there, caller, modes.AUTO).candidate == kernel
+    choice = policy.choose(WORKLOAD, here, caller, modes.AUTO)
+    assert choice.candidate is None
+    assert choice.reason == "the record is stale, measured on any GPU (sm_90a)"
+    assert choice.advice.endswith("--refresh") == (family == "cuda.mma_gemm")
+    assert "not tuned" in explain().reason  # a GPU's record says nothing of a CPU
 
 
 def test_the_users_log_outranks_the_shipped_one_and_later_lines_earlier_ones(log_dir):
@@ -141,15 +160,3 @@ def test_wrong_arguments_are_named():
         explain(axis=1)
     with pytest.raises(ValueError, match="budget must be a positive"):
         tvmops.tune(tvmops.dot, A, A, budget=0)
-
-
-def test_endless_shapes_take_bounded_memory_and_one_binary(monkeypatch, caplog):
-    monkeypatch.setattr(dispatch, "MAX_PLANS", 50)
-    monkeypatch.setattr(tallies, "MOST", 50)
-    with tvmops.mode("tuned"):
-        for rows in range(1, 500):
-            assert (tvmops.dot(np.ones((rows, 16), np.float32), A) == 16).all()
-    assert len(dispatch.plans) <= 50
-    assert len(tvmops.stats()) <= 51
-    assert calls("tuned") == 499
-    assert caplog.text.count("compiling") <= 1

@@ -211,15 +211,13 @@ def _judge(
 def _without_record(workload: Workload, device: Device, caller: Caller, doubt: str = "") -> Choice:
     if reason := OPERATORS[workload.operator].why_untunable(workload):
         return Choice(None, reason)
-    stale = [
-        record.staleness(device)
-        for record in _latest(workload)
-        if candidate_of(record, workload, device)
-    ]
+    families = {family.name for family in schedules.FAMILIES if family.kind == device.kind}
+    records = [each for each in _latest(workload) if each.family in families]
+    stale = next(filter(None, (each.staleness(device) for each in records)), "")
     if _fresh(workload, device):
         cause = f"no time is on record for {caller.framework} with {caller.settings}"
     elif stale:
-        cause = f"the record is stale, {stale[0]}"
+        cause = f"the record is stale, {stale}"
     else:
         cause = f"this workload is not tuned for {device}"
     if caller.settings.precision:
@@ -228,5 +226,6 @@ def _without_record(workload: Workload, device: Device, caller: Caller, doubt: s
         command = tune_command(
             [str(workload)], device.kind, caller.framework, caller.settings.threads
         )
-        advice = f"run: {command}{' --refresh' if stale else ''}"
+        can_refresh = any(candidate_of(each, workload, device) for each in records)
+        advice = f"run: {command}{' --refresh' if can_refresh else ''}"
     return Choice(None, cause + doubt, advice=advice)
