@@ -69,6 +69,16 @@ def needs_strides(front):
         pytest.skip("MXNet's arrays have no strides")
 
 
+def sparsified(front, array):
+    if front.name not in ("torch", "mxnet"):
+        pytest.skip("it has no sparse arrays")
+    return array.to_sparse() if front.name == "torch" else array.tostype("row_sparse")
+
+
+def densified(front, array):
+    return array.to_dense() if front.name == "torch" else array.tostype("default")
+
+
 def calls(path):
     return sum(paths[path] for paths in tvmops.stats().values())
 

@@ -100,6 +100,14 @@ def test_nd_and_np_arrays_do_not_mix():
         tvmops.dot(mx.nd.ones((2, 2)), mx.np.ones((2, 2)))
 
 
+def test_mixed_contexts_are_named():
+    a = mx.nd.ones((16, 16))
+    log_a_race(a, a)
+    tvmops.dot(a, a)
+    with pytest.raises(ValueError, match="a is cpu:0, b is cpu:1"):
+        tvmops.dot(a, a.as_in_context(mx.cpu(1)))
+
+
 def test_the_old_contrib_operators():
     import tvmops.mxnet
 

@@ -131,6 +131,19 @@ def test_other_devices_fall_back_and_mixed_ones_are_named():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["auto", "tuned"])
+@pytest.mark.parametrize("function", [tvmops.dot, tvmops.dense, tvmops.add])
+def test_a_host_array_among_the_gpus_is_named(gpu, function, mode):
+    a = gpu.random(64, 64)
+    log_a_call(function, (a, a.clone()), {})
+    with tvmops.mode(mode):
+        for _ in range(2):  # the second is a repeat, which skips the dispatcher
+            function(a, a.clone())
+        with pytest.raises(ValueError, match=r"is cuda:0, \w+ is cpu:0"):
+            function(a, a.cpu())
+
+
+@pytest.mark.gpu
 def test_a_side_stream_orders_the_kernel(gpu):
     a, identity = gpu.random(512, 512, dtype="float16"), torch.eye(512, device="cuda").half()
     late = torch.zeros_like(a)

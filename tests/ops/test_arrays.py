@@ -6,7 +6,7 @@ import pytest
 import tvmops
 from tests import references
 from tests.references import assert_close
-from tests.support import Front, calls, log_a_call, needs_strides, outline
+from tests.support import Front, calls, densified, log_a_call, needs_strides, outline, sparsified
 from tvmops import frameworks
 
 SHAPE = (2, 8, 6, 8)
@@ -100,9 +100,23 @@ def test_a_sparse_array_after_the_shape_was_tuned(front, name):
     win(front, name, x)
     sparse = x.to_sparse_csr() if front.name == "torch" else x.tostype("csr")
     result = getattr(tvmops, name)(*arguments(front, name, sparse)[: 1 if name == "sum" else 2])
-    dense = result.to_dense() if front.name == "torch" else result.tostype("default")
+    dense = densified(front, result)
     assert_is_right(front, name, arguments(front, name, x)[: 1 if name == "sum" else 2], dense)
     assert calls("tuned") == 1
+
+
+@pytest.mark.parametrize("name", ["softmax", "layernorm", "groupnorm"])
+def test_a_sparse_arrays_lines_after_the_shape_was_tuned(front, name):
+    x = front.random(*SHAPE)
+    sparse = sparsified(front, x)
+    win(front, name, x)
+    if front.name == "torch":  # whose own operators refuse one too
+        with pytest.raises(RuntimeError, match=r"Sparse|memory format"):
+            getattr(tvmops, name)(*arguments(front, name, sparse))
+    else:
+        result = getattr(tvmops, name)(*arguments(front, name, sparse))
+        assert_is_right(front, name, arguments(front, name, x), densified(front, result))
+    assert (calls("tuned"), calls("fallback")) == (1, 1)
 
 
 @pytest.mark.parametrize("mode", ["auto", "tuned", "fallback"])

@@ -176,6 +176,16 @@ def test_out_may_be_anywhere(front, mode, dtype, which):
     np.testing.assert_allclose(front.values(out), exact_dot(*operands), rtol=2e-3, atol=0.05)
 
 
+@pytest.mark.parametrize("has_won", [True, False])
+def test_the_first_call_multiplies_in_place_once(front, has_won):
+    a, b = front.array(np.ones((64, 64))), front.array(np.full((64, 64), 2))
+    if has_won:
+        log_a_race(a, b)
+    assert tvmops.dot(a, b, out=a) is a
+    assert (front.values(a) == 128).all()
+    assert calls("tuned" if has_won else "fallback") == 1
+
+
 @both_paths
 def test_out_with_more_axes_or_with_gaps(front, mode):
     a, b, out = front.random(5, 2, 3), front.random(5, 4), front.random(2, 3, 4)

@@ -137,7 +137,7 @@ def test_empty_arrays(front, mode, shape):
     with tvmops.mode(mode):
         for result in [tvmops.softmax(x), tvmops.layernorm(x), tvmops.add(x, x), tvmops.copy(x)]:
             assert result.shape == shape
-        assert tvmops.groupnorm(x, 2).shape == shape
+        assert tvmops.groupnorm(x, 2).shape == tvmops.mul(x, x).shape == shape
         for axis in [None, 0, 1, 2]:
             assert front.values(tvmops.sum(x, axis)).tolist() == np.zeros(shape).sum(axis).tolist()
     if wait := front.framework.waiter(front.device):
@@ -222,6 +222,17 @@ def test_infinity_and_nan_reach_only_what_depends_on_them(front, each_family, dt
     )
 
 
+@pytest.mark.parametrize("name", ["add", "mul"])
+@pytest.mark.parametrize("rows", [61, 1], ids=["one shape", "broadcast"])
+def test_infinity_and_nan_stay_in_their_elements(front, name, rows):
+    a, b = np.full((61, 67), 3.0), np.full((rows, 67), 2.0)
+    a[3, :3], a[60, 66], b[0, 5] = np.inf, np.nan, -np.inf
+    b[:, :2] = 0, -np.inf
+    with tvmops.mode("tuned"), np.errstate(invalid="ignore"):
+        result = getattr(tvmops, name)(front.array(a, "float16"), front.array(b, "float16"))
+        np.testing.assert_array_equal(front.values(result), getattr(references, name)(a, b))
+
+
 @pytest.mark.parametrize("activation", filter(None, ACTIVATIONS))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_activations_far_from_zero(front, activation, dtype):
@@ -234,7 +245,7 @@ def test_activations_far_from_zero(front, activation, dtype):
     assert_close(front.values(result)[0, :, 0], exact, dtype, 2e-6)
 
 
-@pytest.mark.parametrize("name", ["softmax", "layernorm", "groupnorm", "add", "sum"])
+@pytest.mark.parametrize("name", ["softmax", "layernorm", "groupnorm", "add", "mul", "copy", "sum"])
 def test_the_last_row_past_two_billion_elements(front, name):
     if (front.name, front.device.kind) == ("torch", "cuda"):
         x = front.array([0], "float16").new_zeros(524289, 4096)
@@ -247,8 +258,26 @@ def test_the_last_row_past_two_billion_elements(front, name):
     def call(module, x):
         if name == "groupnorm":
             return module.groupnorm(x.reshape(-1, 64, 64), 32, layout="NHWC")
-        return getattr(module, name)(x, *{"add": [x], "sum": [1]}.get(name, []))
+        return getattr(module, name)(x, *{"add": [x], "mul": [x], "sum": [1]}.get(name, []))
 
     with tvmops.mode("tuned"):
         last = front.values(call(tvmops, x)[-2:])
     assert_close(last, call(references, front.values(x[-2:])), "float16")
+
+
+@pytest.mark.parametrize("mode", ["tuned", "fallback"])
+def test_hard_values_on_both_paths_in_every_framework(front, mode):
+    masked, beta = np.full((2, 8192), -np.inf), front.random(256, dtype="float16")
+    masked[0, -1] = 0
+    with tvmops.mode(mode):
+        far = tvmops.layernorm(front.array([[80000, 80001, 80002, 80003]]))
+        zeros = tvmops.layernorm(front.array(np.zeros((1, 256)), "float16"), beta, beta, eps=1e-12)
+        one_hot, undefined = front.values(tvmops.softmax(front.array(masked)))
+        equal = tvmops.softmax(front.array(np.full(512, 3), "bfloat16"))
+        ones = front.array(np.ones(4096), "float16")
+        assert front.values(tvmops.dot(ones, ones)).item() == 4096
+    np.testing.assert_allclose(front.values(far), [[-1.3416, -0.4472, 0.4472, 1.3416]], atol=1e-4)
+    assert (front.values(zeros) == front.values(beta)).all()
+    assert one_hot.tolist() == [0] * 8191 + [1]
+    assert np.isnan(undefined).all()
+    assert (front.values(equal) == 1 / 512).all()

@@ -8,8 +8,17 @@ from hypothesis import strategies as st
 import tvmops
 from tests import references
 from tests.references import ACTIVATIONS, assert_close
-from tests.support import DTYPES, Front, calls, log_a_call, needs_strides, outline
-from tvmops import schedules
+from tests.support import (
+    DTYPES,
+    Front,
+    calls,
+    densified,
+    log_a_call,
+    needs_strides,
+    outline,
+    sparsified,
+)
+from tvmops import frameworks, schedules
 from tvmops.runtime import modes
 
 #: Each operator's arrays and options, for the tests that vary something else.
@@ -120,6 +129,17 @@ def test_infinity_and_nan_stay_in_their_patches_and_groups(front, dtype, layout)
     assert (np.isinf(result).sum(), np.isnan(result).sum()) == (3 * 4, 3 * 6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", ["batch_dot", "dense"])
+def test_infinity_and_nan_stay_in_their_rows_and_matrices(front, name, dtype):
+    first, *others = map(np.ones, CALLS[name][0])
+    first[0, 15, 23], first[1, 3, 0] = np.inf, np.nan
+    arrays = [front.array(each, dtype) for each in (first, *others)]
+    with tvmops.mode("tuned"):
+        result = front.values(check(front, name, arrays, dtype))
+    assert (np.isinf(result).sum(), np.isnan(result).sum()) == (8, 8)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_sums_in_float32(front, dtype):
     ones = front.array(np.ones((1, 256, 4, 4)), dtype)
@@ -162,6 +182,21 @@ def test_awkward_arrays_after_the_shapes_were_tuned(front, name, mode, kind):
     with tvmops.mode(mode):
         result = check(front, name, [awkward(shape) for shape in CALLS[name][0]])
     assert outline(front, result) == outline(front, plain)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@every_operator
+def test_a_sparse_array_after_the_shapes_were_tuned(front, name):
+    if (front.name, name) == ("torch", "conv2d"):
+        pytest.skip("PyTorch's own takes no sparse image")
+    first, *others = arrays_for(front, name)
+    first = first[0] if name == "dense" else first  # PyTorch's own takes only a sparse matrix
+    sparse, function, options = sparsified(front, first), getattr(tvmops, name), CALLS[name][1]
+    log_a_call(function, (first, *others), options)
+    plain = check(front, name, (first, *others))
+    result = function(sparse, *others, **options)
+    assert_close(front.values(densified(front, result)), front.values(plain), "float32", 5e-5)
+    assert (calls("tuned"), calls("fallback")) == (1, 1)
 
 
 @both_paths
@@ -232,6 +267,20 @@ def test_wrong_arguments_are_named(front, mode):
                 function(*arrays)
 
 
+@every_operator
+def test_mixed_dtypes_and_frameworks_are_named(front, name):
+    first, second, *_ = arrays = arrays_for(front, name)
+    check(front, name, arrays)  # a known signature must not let a near miss through
+    with pytest.raises(TypeError, match=r"is float32, .* is float16"):
+        check(front, name, [first, front.random(*second.shape, dtype="float16"), *arrays[2:]])
+    for other in set(frameworks.installed()) - {front.framework.name}:
+        stranger = Front(other).random(*second.shape)
+        with pytest.raises(
+            TypeError, match=f"but .* is {Front(other).framework.flavour(stranger)}"
+        ):
+            check(front, name, [first, stranger, *arrays[2:]])
+
+
 @pytest.mark.gpu
 @every_operator
 def test_a_cuda_graph_follows_its_operands(name):
@@ -289,3 +338,19 @@ def test_the_last_image_past_two_billion_elements(layout, rank):
         result = tvmops.conv2d(x, weight, layout=layout)
     exact = references.conv2d(front.values(x[-2:]), front.values(weight), layout=layout)
     assert_close(front.values(result[-2:]), exact, "float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [0, 1, -1], ids=["first family", "second family", "generic"])
+@pytest.mark.parametrize("name", ["batch_dot", "dense"])
+def test_the_last_matrix_past_two_billion_elements(name, rank):
+    pytest.importorskip("torch")
+    front = Front("torch", "cuda")
+    x = front.array([0], "float16").new_zeros(4097, 128, 4096)
+    x[-1] = front.random(128, 4096, dtype="float16")
+    weight = front.random(8, 4096, dtype="float16") / 64
+    other = weight if name == "dense" else weight.T.expand(4097, 4096, 8).contiguous()
+    with modes.using(modes.Mode("tuned", lambda *where: schedules.defaults(*where)[rank])):
+        result = getattr(tvmops, name)(x, other)
+    exact = references.dense(front.values(x[-2:]), front.values(weight))
+    assert_close(front.values(result[-2:]), exact, "float16", 1e-4)

@@ -11,7 +11,7 @@ from tvmops import device, folders, log, schedules
 from tvmops.bench import coverage
 from tvmops.parsing import parse_workload
 from tvmops.records import Settings
-from tvmops.runtime import dispatch, modes, policy
+from tvmops.runtime import dispatch, launch, modes, policy
 
 SHIPPED = folders.SHIPPED_LOGS
 H100 = dataclasses.replace(
@@ -93,6 +93,19 @@ def test_softmax_of_any_height_needs_only_the_shipped_binaries(monkeypatch):
     kernels = [policy.choose(each, H100, IN_A_GRAPH, modes.AUTO).candidate for each in workloads]
     assert sum(map(bool, kernels)) > 0.9 * len(kernels)
     assert len(set(kernels)) < 12
+
+
+@pytest.mark.parametrize("mode", ["auto", "tuned"])
+def test_calls_of_softmax_at_any_height_tune_nothing_and_share_binaries(mode, monkeypatch):
+    x, built = np.zeros((100_000, 1024), np.float16), set()
+    record = log_a_call(tvmops.softmax, (x[:256],), {})
+    load = launch._load
+    monkeypatch.setattr(launch, "_load", lambda kernel: built.add(kernel) or load(kernel))
+    with tvmops.mode(mode):
+        for rows in [*range(1, 300, 7), 4099, *[100_000] * (mode == "tuned")]:
+            assert (tvmops.softmax(x[:rows])[[0, -1]] == 1 / 1024).all()
+    assert 1 <= len(built) <= 2
+    assert log.read_all() == [record]
 
 
 def test_the_coverage_suite_is_shipped_and_the_random_shapes_are_not(monkeypatch):

@@ -1,5 +1,5 @@
 import math
-import os
+import resource
 import signal
 import time
 
@@ -136,17 +136,31 @@ def test_refresh_times_a_stale_config_again_without_searching():
     assert unknown.failure == "no logged config to refresh"
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
-def test_an_interrupted_run_leaves_no_worker_and_resumes(stop):
+def fill_the_disk(process):
+    """For that process alone: the log's next line is cut off after ten bytes."""
+    size = log.path_for(device.cpu()).stat().st_size + 10
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, size))
+
+
+@pytest.mark.parametrize(
+    ("stop", "status", "message"),
+    [
+        (lambda process: process.send_signal(signal.SIGINT), 1, "resumes"),
+        (lambda process: process.kill(), -signal.SIGKILL, ""),
+        (fill_the_disk, 1, "cannot write the log"),
+    ],
+    ids=["ctrl-c", "kill-9", "full-disk"],
+)
+def test_an_interrupted_run_leaves_no_worker_and_resumes(stop, status, message):
     command = "-m", "tvmops", "tune", str(WORKLOAD), "--target", "llvm", "--framework", "numpy"
     process = start_python(*command, "--budget", "10m")
     while len(logged("trial")) < 2:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.05)
     workers = psutil.Process(process.pid).children()
-    os.kill(process.pid, stop)
+    stop(process)
     _, errors = process.communicate(timeout=60)
-    assert stop == signal.SIGKILL or (process.returncode == 1 and "resumes" in errors)
+    assert (process.returncode, message in errors) == (status, True), errors
     _, left = psutil.wait_procs(workers, timeout=10)
     assert workers
     assert [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE] == []
