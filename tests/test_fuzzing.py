@@ -135,7 +135,7 @@ def test_any_file_is_workloads_or_an_error_with_its_first_bad_line(tmp_path, con
             return {}, str(error).removeprefix(str(tmp_path / "shapes.txt"))
 
     counted, error = read(content)
-    if found := re.match(r", line ([0-9]+): \w*.", error):
+    if found := re.match(r", line ([0-9]+): .", error):
         lines, number = content.splitlines(), int(found[1])
         assert read(lines[number - 1])[1].startswith(", line 1: ")
         counted, error = read(b"\n".join(lines[: number - 1]))
