@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import Device
+from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.ops.operator import Operand
 from tvmops.schedules.family import Family
@@ -63,10 +64,14 @@ class MetaSchedule(Family[Variant, Config]):
         )
 
     def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
-        from tvmops.schedules.metaschedule_kernel import scheduled
+        from tvmops.schedules.metaschedule_kernel import scheduled, workspaces_of
 
-        alignment = self.alignment(variant.workload, variant)
-        return scheduled(variant.workload, config.trace, self.kind, alignment)
+        workload = variant.workload
+        function = scheduled(workload, config.trace, self.kind, self.alignment(workload, variant))
+        listed = self.workspaces(config, variant, workload)
+        if spell_workspaces(listed) != spell_workspaces(workspaces_of(function, workload)):
+            raise TvmopsError("the record's workspaces are not those of its trace")
+        return function
 
 
 class CpuMetaSchedule(MetaSchedule):

@@ -56,6 +56,11 @@ def operands_of(buffers: Iterable[Any]) -> tuple[Operand, ...]:
     return tuple(Operand("stage", tuple(map(int, each.shape)), str(each.dtype)) for each in buffers)
 
 
+def workspaces_of(function: Any, workload: Workload) -> tuple[Operand, ...]:
+    arrays = [each for each in function.params if tirx.is_buffer_var(each)]
+    return operands_of(arrays[len(OPERATORS[workload.operator].operands(workload)) :])
+
+
 def _with_workspaces(function: Any) -> Any:
     """TVM's own pool of GPU memory knows nothing of streams or graphs, so the caller allocates."""
     arrays = [each for each in function.params if tirx.is_buffer_var(each)]

@@ -235,8 +235,9 @@ def test_metaschedules_gpu_kernels_compile_with_their_workspaces(define, text):
     define()
     workload, gpu = parse_workload(text), device.nominal_gpu(120)
     origin = schedules.unscheduled(workload, gpu)
-    for config in [origin.config, *binaries.in_builder(evolution.propose, origin, {})[:2]]:
-        kernel = origin.family.candidate(config, workload, gpu)
+    found = binaries.in_builder(evolution.propose, origin, {})[:2]
+    defaults = [each for each in schedules.defaults(workload, gpu) if each.family == origin.family]
+    for kernel in [*defaults, *(origin.family.candidate(each, workload, gpu) for each in found)]:
         assert binaries.in_builder(compiler.inspect, kernel).registers > 0
 
 
@@ -244,6 +245,14 @@ def test_metaschedule_competes_with_a_built_in_operators_kernels():
     run(f"tune dot 32x32 32x32 float32 --search metaschedule --budget 25s {ON_CPU}")
     families = {record.family for record in log.read_all() if record.kernel_us}
     assert {"cpu.packed_gemm", "cpu.metaschedule"} <= families
+
+
+def test_a_record_with_workspaces_that_its_trace_lacks_falls_back():
+    a, config = np.ones((4, 4), "float32"), {"trace": "", "workspaces": "4x4:float32"}
+    changes = {"family": "cpu.metaschedule", "revision": 1, "config": config}
+    log_a_call(tvmops.dot, (a, a), {}, changes=changes)
+    with pytest.warns(RuntimeWarning, match="workspaces are not those of its trace"):
+        assert (tvmops.dot(a, a) == 4).all()
 
 
 def test_a_trace_cannot_bring_code():

@@ -39,6 +39,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         (b"dot 2x2 2x2 float32 transpose_a=maybe", "transpose_a must be true or false"),
         (b"conv2d 1x3x8x8 4x3x3x3 float16 padding=same", "padding must be a whole number, or two"),
         (b"conv2d 1x3x2x2 4x3x3x3 float16", "the kernel spans 3x3, but the padded image is 2x2"),
+        (b"addmm 2x2 2x2 float32 bias=false", "addmm always has a bias"),
         (b"softmax 2x2", "softmax needs a shape and a dtype"),
         (b"softmax 2x2 float32 axis=last", "axis must be a whole number, not 'last'"),
         (b"softmax 2x2 float32 temperature=hot", "temperature must be a number"),

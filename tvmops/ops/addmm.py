@@ -1,5 +1,6 @@
 """addmm: a matrix product plus a bias for each column. Only PyTorch's patched `addmm` calls it."""
 
+from tvmops.errors import InputError
 from tvmops.ops.matrices import GemmLayout, MatrixOperator
 from tvmops.ops.options import read_switch
 from tvmops.ops.products import epilogue_words
@@ -15,6 +16,8 @@ class Addmm(MatrixOperator):
         a, b = shapes[:2]
         if len(a) != 2 or len(b) != 2:
             raise self.misfit("needs two matrices, but", shapes)
+        if options.get("bias") is False:
+            raise InputError("addmm always has a bias; without one it is dot")
         self.require_equal_depth(a[1], b[0], shapes, options)
         return Workload(self.name, (a, b), dtype, epilogue_words(shapes, {"bias": True}, b[1]))
 

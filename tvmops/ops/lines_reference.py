@@ -101,6 +101,7 @@ def example(lines: Lines, scalar: float = 0.0) -> Example:
         reference[...] = exact
         tolerance[...] = sampling.rounding(exact, dtypes[name]) + slack * magnitude
 
+    @np.errstate(over="ignore")  # a sigmoid's exp, whose reciprocal is then rightly 0
     def solve(window: Window) -> list[tuple[Value, Value]]:
         done = _Evaluation(lines, inputs, scalar, window)
         at, summary = done.at, done.summary
