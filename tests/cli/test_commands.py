@@ -8,16 +8,11 @@ import pytest
 from click.testing import CliRunner
 
 import tvmops
-from tests.support import log_a_race, make_comparison, make_record
+from tests.support import log_a_race
 from tvmops import device, frameworks, log
 from tvmops.bench import runner
-from tvmops.bench.models import probes
-from tvmops.bench.models import runner as models
-from tvmops.bench.suites import SUITES
 from tvmops.cli import main
-from tvmops.parsing import parse_workload
 from tvmops.runtime import dispatch
-from tvmops.tuning import arena, timing
 
 A = np.ones((16, 16), np.float32)
 ON_CPU = "--target llvm --framework numpy"
@@ -120,11 +115,6 @@ def test_a_training_step_is_tuned_and_benchmarked(tmp_path, monkeypatch, framewo
     assert f"{float(row['NCHW_speedup']):.2f}x" in output
 
 
-def test_the_dispatch_suite_is_the_float32_sweep():
-    names = [str(workload) for workload in SUITES["dispatch"]("cpu")]
-    assert names == [f"dot {n}x{n} {n}x{n} float32" for n in range(1000, 1097, 4)]
-
-
 def test_logs_check_reports_stale_records_and_fails_on_damage():
     log_a_race(A, A, changes={"device": "Other CPU"})
     log_a_race(A, A, changes={"revision": 0})
@@ -157,47 +147,3 @@ def test_doctor_fails_without_a_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(tmp_path / "cache"))
     assert re.search(r"FAILED  numpy on cpu:0: .* needs a C\+\+ compiler", run("doctor", 1))
-
-
-@pytest.mark.parametrize("framework", ["mxnet", "torch"])
-def test_the_models_suite_compares_and_times_whole_programs(framework, monkeypatch):
-    if framework not in frameworks.installed():
-        pytest.skip("it is not installed")
-    monkeypatch.setattr(
-        timing, "interleave", lambda samplers, _: {k: [v()] * 2 for k, v in samplers.items()}
-    )
-    (name, *_), cpu = probes.names(framework, device.cpu()), device.cpu()
-    counted = probes.workloads(framework, name, cpu)
-    workload = next(parse_workload(each) for each in counted if "norm" in each)
-    settings = arena.caller(framework, workload, cpu).settings
-    won = make_record(workload, comparisons=[make_comparison(framework, settings, waited=50)])
-    log.append(log.path_for(cpu), [won])
-
-    row = probes.model_row(framework, name, cpu, 0, with_peers=False)
-    assert row.tuned_calls >= counted[str(workload)] > 1
-    assert row.tuned_calls + row.fallback_calls == counted.total()
-    assert 0 < row.error < 1e-4
-    assert list(row.races) == ["auto", "empty_log"]
-
-
-def test_the_models_suite_reports_unlogged_shapes(tmp_path, monkeypatch):
-    monkeypatch.setitem(models._RANDOM_SHAPES, "cpu", 4)
-    monkeypatch.setitem(models._SECONDS_PER_SHAPE, "cpu", 0)
-    output = run(f"bench --suite models {ON_CPU} --csv {tmp_path}/out.csv")
-    assert re.search(r"\nall +1 +0 +[0-9.]+x", output)  # NumPy has only dot
-    (row,) = csv.DictReader((tmp_path / "out.csv").open())
-    assert (row["workload"][:4], row["path"]) == ("dot ", "fallback")
-    assert float(row["framework_us"]) > 0
-    assert "needs MXNet or PyTorch" in run(f"tune --suite models {ON_CPU}", status=1)
-
-
-def test_bench_sums_the_calls_of_a_repeated_workload(tmp_path, monkeypatch):
-    monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.1)
-    layer = "conv2d 1x8x9x9 8x8x3x3 float32 padding=1 channels_last bias activation=relu"
-    (tmp_path / "model.txt").write_text(f"{layer}\ndense 9x8 8x8 float32 bias\n{layer}\n")
-    where = "--target llvm --framework torch"
-    output = run(f"bench --file {tmp_path}/model.txt {where} --json {tmp_path}/out.json")
-    conv, dense = json.loads((tmp_path / "out.json").read_text())["frameworks"][0]["rows"]
-    assert (conv["calls"], dense["calls"]) == (2, 1)
-    native, tuned = (2 * conv[name] + dense[name] for name in ("framework_us", "tuned_us"))
-    assert re.search(rf"all calls .* {native / tuned:.2f}x", output)

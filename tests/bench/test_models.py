@@ -1,0 +1,44 @@
+import csv
+import re
+
+import pytest
+
+from tests.cli.test_commands import ON_CPU, run
+from tests.support import make_comparison, make_record
+from tvmops import device, frameworks, log
+from tvmops.bench.models import probes
+from tvmops.bench.models import runner as models
+from tvmops.parsing import parse_workload
+from tvmops.tuning import arena, timing
+
+
+@pytest.mark.parametrize("framework", ["mxnet", "torch"])
+def test_the_models_suite_compares_and_times_whole_programs(framework, monkeypatch):
+    if framework not in frameworks.installed():
+        pytest.skip("it is not installed")
+    monkeypatch.setattr(
+        timing, "interleave", lambda samplers, _: {k: [v()] * 2 for k, v in samplers.items()}
+    )
+    (name, *_), cpu = probes.names(framework, device.cpu()), device.cpu()
+    counted = probes.workloads(framework, name, cpu)
+    workload = next(parse_workload(each) for each in counted if "norm" in each)
+    settings = arena.caller(framework, workload, cpu).settings
+    won = make_record(workload, comparisons=[make_comparison(framework, settings, waited=50)])
+    log.append(log.path_for(cpu), [won])
+
+    row = probes.model_row(framework, name, cpu, 0, with_peers=False)
+    assert row.tuned_calls >= counted[str(workload)] > 1
+    assert row.tuned_calls + row.fallback_calls == counted.total()
+    assert 0 < row.error < 1e-4
+    assert list(row.races) == ["auto", "empty_log"]
+
+
+def test_the_models_suite_reports_unlogged_shapes(tmp_path, monkeypatch):
+    monkeypatch.setitem(models._RANDOM_SHAPES, "cpu", 4)
+    monkeypatch.setitem(models._SECONDS_PER_SHAPE, "cpu", 0)
+    output = run(f"bench --suite models {ON_CPU} --csv {tmp_path}/out.csv")
+    assert re.search(r"\nall +1 +0 +[0-9.]+x", output)  # NumPy has only dot
+    (row,) = csv.DictReader((tmp_path / "out.csv").open())
+    assert (row["workload"][:4], row["path"]) == ("dot ", "fallback")
+    assert float(row["framework_us"]) > 0
+    assert "needs MXNet or PyTorch" in run(f"tune --suite models {ON_CPU}", status=1)
