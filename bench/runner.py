@@ -26,6 +26,7 @@ from tvmops.worker import Worker, child_environment
 from tvmops.workload import Workload
 
 _SECONDS_PER_WORKLOAD = {"cuda": 1.0, "cpu": 5.0}  # a CPU's times are noisier
+_WORKLOADS_AT_LEISURE = 50  # more of them share the time of so many, down to a second each
 _KERNEL_SHARE = 0.1  # of that again, for the kernel alone
 _NO_MEMORY = re.compile(
     "out of memory|MemoryError|can.?t allocate|failed to allocate", re.IGNORECASE
@@ -45,6 +46,10 @@ class Request:
         takes_all = framework in (*RIVALS, self.framework)
         suites = [each for name, each in self.suites.items() if takes_all or name != "frameworks"]
         return {workload: calls for each in suites[::-1] for workload, calls in each.items()}
+
+    def seconds_per_workload(self) -> float:
+        most, count = _SECONDS_PER_WORKLOAD[self.device.kind], sum(map(len, self.suites.values()))
+        return min(most, max(1, most * _WORKLOADS_AT_LEISURE / count))
 
     def extras(self, workload: Workload) -> probes.Extras:
         """Only what some view of the workload shows."""
@@ -169,7 +174,7 @@ class Run:
         own: FrameworkResults,
     ) -> None:
         device, alone = self.request.device, None
-        seconds = _SECONDS_PER_WORKLOAD[device.kind]
+        seconds = self.request.seconds_per_workload()
         rows = worker.run(probes.rows, workload, device, seconds, self.request.extras(workload))
         if rows[0].clock != "kernel":
             caller = worker.run(arena.caller, workload, device)
