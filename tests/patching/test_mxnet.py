@@ -150,6 +150,16 @@ def test_a_fallback_is_counted_once_and_undoing_leaves_no_trace():
     assert list(map(id, after)) == list(map(id, before))
 
 
+def test_auto_leaves_a_cpus_convolution_in_onednns_layouts():
+    x, w = nd.ones(IMAGE), nd.ones(FILTERS)
+    log_a_call(tvmops.conv2d, (x, w), {}, queued=50, waited=50)
+    with patched("auto"):
+        assert (nd.Convolution(x, w, no_bias=True, **CONV).asnumpy() == 72).all()
+        assert (calls("tuned"), calls("fallback")) == (0, 1)
+        tvmops.conv2d(x, w)
+    assert calls("tuned") == 1
+
+
 class Net(nn.HybridBlock):
     """It has a branch, a shared layer, running statistics and two results."""
 

@@ -4,11 +4,13 @@ One that it lacks, such as `out` or `length`, leaves the call to MXNet.
 """
 
 import ast
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
 from tvmops.errors import InputError
 from tvmops.frameworks.framework import Array, Arrays
@@ -21,6 +23,7 @@ from tvmops.ops.groupnorm import GROUPNORM
 from tvmops.ops.layernorm import LAYERNORM
 from tvmops.ops.softmax import SOFTMAX
 from tvmops.patching.requests import Request
+from tvmops.runtime import modes
 
 Translator = Callable[..., Request | str]
 
@@ -108,6 +111,12 @@ def convolution(
         filters, *others = weight.shape
         taps = tuple(others[1:] if layout == "NCHW" else others[:-1])
         _require((filters, taps) == (num_filter, kernel), "num_filter or kernel does not fit")
+        # A race does not see what the layers round a kernel then lose, which is more than it wins.
+        is_in_onednn = data.ctx.device_type != "gpu" and data.dtype == np.float32
+        _require(
+            not is_in_onednn or modes.current().name == "tuned",
+            "MXNet's layers on a CPU are faster in oneDNN's layouts, which a kernel would leave",
+        )
         _require(int not in map(type, (stride, pad, dilate)), "a pair is one number")
         return arrays
 
@@ -163,6 +172,7 @@ def _is_unset(name: str, value: Any) -> bool:
     )
 
 
+@functools.lru_cache(4096)  # parsing took as long as MXNet's whole call
 def read(text: str) -> Any:
     """MXNet takes any parameter as text, and a graph holds them so."""
     try:
