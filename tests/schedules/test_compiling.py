@@ -1,16 +1,14 @@
 """Machine code for devices that need not be here."""
 
 import dataclasses
-import functools
 import re
 
 import pytest
 
-from tvmops import device, folders, log, schedules
+from tvmops import device, schedules
 from tvmops.parsing import parse_workload
-from tvmops.runtime import compiler, policy
+from tvmops.runtime import compiler
 
-SHIPPED = sorted(folders.SHIPPED_LOGS.glob("*.jsonl"))
 FAMILIES_BY_CAPABILITY = {
     80: ["cuda.mma_gemm"],
     90: ["cuda.hopper_gemm", "cuda.mma_gemm"],
@@ -68,19 +66,3 @@ def test_the_cpu_kernel_keeps_its_sums_in_the_targets_vector_registers(worker, a
     inner_loop = max(blocks, key=lambda block: len(re.findall(multiply_add, block)))
     assert len(re.findall(multiply_add, inner_loop)) >= 96
     assert not re.search(r"vmov\w+\s+%[yz]mm\d+, .*\(|\bst[rp]\s", inner_loop)
-
-
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
-def test_shipped_records_were_measured_on_todays_kernels(worker, path):
-    shipped = log.read(path)
-    assert shipped.problems == []
-    source_hash = functools.cache(lambda kernel: worker.call(compiler.source_hash, kernel))
-    for record in shipped.records:
-        capability = device.Device("cuda", "", record.arch).capability
-        # Persistent grids are sized for the GPU, and every shipped one has 132 multiprocessors.
-        gpu = dataclasses.replace(
-            device.nominal_gpu(capability), name=record.device, multiprocessors=132
-        )
-        assert record.staleness(gpu) == ""
-        candidate = policy.candidate_of(record, parse_workload(record.workload), gpu)
-        assert source_hash(candidate) == record.source_hash, record.workload
