@@ -13,7 +13,7 @@ from tvmops.ops import OPERATORS
 from tvmops.schedules.family import Candidate
 from tvmops.workload import ITEM_BYTES, Workload
 
-MAX_CONSULTED = 1000  # logged workloads of one operator and dtype
+_MOST_CONSULTED = 1000  # logged workloads of one operator and dtype
 _MOST_NEIGHBOURS = 100
 
 # Distances are Euclidean, in doublings of the operator's extents.
@@ -66,7 +66,7 @@ class Neighbourhood:
     def _kinds_of(self, operator: str, dtype: str) -> _Kinds:
         start, word, kinds = f"{operator} ", f" {dtype}", defaultdict(list)
         texts = (text for text in self._texts if text.startswith(start) and word in text)
-        for text in itertools.islice(texts, MAX_CONSULTED):
+        for text in itertools.islice(texts, _MOST_CONSULTED):
             with contextlib.suppress(InputError):  # `tvmops logs check` names it
                 workload = parsing.parse_workload(text)
                 if not OPERATORS[operator].why_untunable(workload):
