@@ -12,7 +12,7 @@ import pytest
 import tvmops
 from tvmops import api, device, frameworks, log, schedules
 from tvmops.records import Comparison, Race, Record, Settings
-from tvmops.runtime import dispatch
+from tvmops.runtime import dispatch, modes
 from tvmops.worker import child_environment
 from tvmops.workload import EPSILON
 
@@ -77,6 +77,11 @@ def sparsified(front, array):
 
 def densified(front, array):
     return array.to_dense() if front.name == "torch" else array.tostype("default")
+
+
+def with_default_kernel(rank):
+    """Runs the default of the family at that place among those that take the call."""
+    return modes.using(modes.Mode("tuned", lambda *where: schedules.defaults(*where)[rank]))
 
 
 def calls(path):

@@ -15,10 +15,10 @@ from tests.support import (
     log_a_race,
     needs_strides,
     outline,
+    with_default_kernel,
 )
-from tvmops import frameworks, schedules
+from tvmops import frameworks
 from tvmops.errors import TvmopsError
-from tvmops.runtime import modes
 
 both_paths = pytest.mark.parametrize("mode", ["tuned", "fallback"])
 sizes = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 40])
@@ -248,6 +248,6 @@ def test_the_last_row_past_two_billion_elements(front, rank):
     else:
         pytest.skip("takes 4 GiB")
     a[-1], b = front.random(4096, dtype="float16"), front.random(4096, 8, dtype="float16")
-    with modes.using(modes.Mode("tuned", lambda *where: schedules.defaults(*where)[rank])):
+    with with_default_kernel(rank):
         result = tvmops.dot(a, b)
     assert_is_product(*map(front.values, (result[-2:], a[-2:], b)), "float16")

@@ -17,9 +17,9 @@ from tests.support import (
     needs_strides,
     outline,
     sparsified,
+    with_default_kernel,
 )
-from tvmops import frameworks, schedules
-from tvmops.runtime import modes
+from tvmops import frameworks
 
 #: Each operator's arrays and options, for the tests that vary something else.
 CALLS = {
@@ -315,7 +315,7 @@ def test_a_chain_of_staged_and_split_products_waits_for_each_link(rank):
             wait()
         return y
 
-    with modes.using(modes.Mode("tuned", lambda *where: schedules.defaults(*where)[rank])):
+    with with_default_kernel(rank):
         waited = chain(x, torch.cuda.synchronize)
         with torch.cuda.graph(graph):
             replayed = chain(x, lambda: None)
@@ -334,7 +334,7 @@ def test_the_last_image_past_two_billion_elements(layout, rank):
     x[-1] = front.random(16, 16, 16, dtype="float16")
     weight = front.random(16, 16, 1, 1, dtype="float16")
     weight = weight.movedim(1, -1) if layout == "NHWC" else weight
-    with modes.using(modes.Mode("tuned", lambda *where: schedules.defaults(*where)[rank])):
+    with with_default_kernel(rank):
         result = tvmops.conv2d(x, weight, layout=layout)
     exact = references.conv2d(front.values(x[-2:]), front.values(weight), layout=layout)
     assert_close(front.values(result[-2:]), exact, "float16")
@@ -350,7 +350,7 @@ def test_the_last_matrix_past_two_billion_elements(name, rank):
     x[-1] = front.random(128, 4096, dtype="float16")
     weight = front.random(8, 4096, dtype="float16") / 64
     other = weight if name == "dense" else weight.T.expand(4097, 4096, 8).contiguous()
-    with modes.using(modes.Mode("tuned", lambda *where: schedules.defaults(*where)[rank])):
+    with with_default_kernel(rank):
         result = getattr(tvmops, name)(x, other)
     exact = references.dense(front.values(x[-2:]), front.values(weight))
     assert_close(front.values(result[-2:]), exact, "float16", 1e-4)
