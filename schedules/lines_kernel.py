@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from tvm.tirx.script import builder as T
 
-from tvmops.ops.formula import Element, Group, Math, State, Value, add_up
+from tvmops.ops.formula import STATISTICS, Element, Group, Math, State, Value, add_up
 from tvmops.ops.lines import Geometry, Lines
 from tvmops.ops.operator import Operand
 from tvmops.schedules.lines import Scratch, Tiling
@@ -102,7 +102,8 @@ class LineKernel:
         def finish(state: State, keep: Keep) -> None:
             summary = self._formula.summary(tile.m, state)
             if self._formula.summary_output:
-                keep(summary, lambda slab, line, own: self._save(self._group_of(slab, line), own))
+                to_save = self._formula.to_save(tile.m, state, summary)
+                keep(to_save, lambda slab, line, own: self._save(self._group_of(slab, line), own))
             if self._formula.output:
                 self._write(tile, summary)
 
@@ -126,7 +127,7 @@ class LineKernel:
     def _summarise(self, m: Math, group: Any, state: State) -> None:
         summary = self._formula.summary(m, state)
         if self._formula.summary_output:
-            self._save(group, summary)
+            self._save(group, self._formula.to_save(m, state, summary))
         if self._formula.output:
             self._put("summaries", self._groups, group, summary)
 
@@ -174,11 +175,11 @@ class LineKernel:
         return add_up(group, len(self._formula.parameter_gradients))
 
     def _view(self) -> View:
-        def saved(start: Any) -> ByLine:
-            return lambda slab, line: self._arrays["statistics"][start + self._group_of(slab, line)]
+        def saved(buffer: Any, start: Any) -> ByLine:
+            return lambda slab, line: buffer[start + self._group_of(slab, line)]
 
         view = View(self._geometry, self._elements(), {}, {})
-        view.by_line.update({name: saved(start) for name, start in self._statistics().items()})
+        view.by_line.update({name: saved(*place) for name, place in self._statistics().items()})
         if self._formula.per_channel:
             view.by_line.update(self._parameters_by_line())
         else:
@@ -187,10 +188,10 @@ class LineKernel:
         return view
 
     def _crossed_view(self) -> View:
-        def saved(start: Any) -> tuple[Any, Callable[[Any], Any]]:
-            return self._arrays["statistics"], lambda slab: start + slab * self._geometry.groups
+        def saved(buffer: Any, start: Any) -> tuple[Any, Callable[[Any], Any]]:
+            return buffer, lambda slab: start + slab * self._geometry.groups
 
-        by_position = {name: saved(start) for name, start in self._statistics().items()}
+        by_position = {name: saved(*place) for name, place in self._statistics().items()}
         parameters = self._parameters_by_line()
         return View(self._geometry.crossed(), self._elements(), parameters, by_position)
 
@@ -203,9 +204,16 @@ class LineKernel:
 
         return {name: read(self._arrays[name]) for name in self._formula.parameters}
 
-    def _statistics(self) -> dict[str, Any]:
-        """Where each begins in the forward kernel's output."""
-        return {"mean": 0, "rstd": self._groups} if self._formula.reads_statistics else {}
+    def _statistics(self) -> dict[str, tuple[Any, Any]]:
+        """Where the forward kernel saved each."""
+        names = STATISTICS if self._formula.reads_statistics else ()
+        return {name: self._place_of("statistics", field) for field, name in enumerate(names)}
+
+    def _place_of(self, output: str, field: int) -> tuple[Any, Any]:
+        """The array that holds one field of every group's summary, and the field's start in it."""
+        if self._formula.saved:
+            return self._arrays[STATISTICS[field]], 0
+        return self._arrays[output], field * self._groups
 
     def _group_of(self, slab: Any, line: Any) -> Any:
         return slab * self._geometry.groups + divide(line, self._geometry.pool)
@@ -213,7 +221,8 @@ class LineKernel:
     def _save(self, group: Any, summary: State) -> None:
         assert self._formula.summary_output
         for field, value in enumerate(summary):
-            store(self._arrays[self._formula.summary_output], field * self._groups + group, value)
+            buffer, start = self._place_of(self._formula.summary_output, field)
+            store(buffer, start + group, value)
 
     def _put(self, section: str, stride: Any, index: Any, values: State) -> None:
         for field, value in enumerate(values):

@@ -38,7 +38,10 @@ class MetaSchedule(Family[Variant, Config]):
 
     def variant(self, workload: Workload, device: Device) -> Variant | None:
         operator = OPERATORS[workload.operator]
-        return Variant(workload, operator.fingerprint) if operator.definition(workload) else None
+        # A trace names the stages and arrays of the plain workload's definition.
+        if operator.is_derived(workload) or not operator.definition(workload):
+            return None
+        return Variant(workload, operator.fingerprint)
 
     def read_config(self, fields: Mapping[str, Any]) -> Config | None:
         if fields.keys() != {"trace", "workspaces"} or set(map(type, fields.values())) != {str}:

@@ -69,7 +69,7 @@ class LaneMath:
         self.scalar, self.count = Lanes([m.scalar]), Lanes([m.count])
         self.exp, self.erf, self.rsqrt = map(_by_lane, (m.exp, m.erf, m.rsqrt))
         self.reciprocal, self.maximum = _by_lane(m.reciprocal), _by_lane(m.maximum)
-        self.if_positive = _by_lane(m.if_positive)
+        self.sqrt, self.if_positive = _by_lane(m.sqrt), _by_lane(m.if_positive)
 
 
 def _by_lane(function: Callable[..., Any]) -> Any:

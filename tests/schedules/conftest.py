@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from tests.schedules import targets
 from tvmops.worker import Worker
 
 pytest.register_assert_rewrite("tests.schedules.checks")
@@ -11,3 +12,8 @@ pytest.register_assert_rewrite("tests.schedules.checks")
 def worker():
     with contextlib.closing(Worker()) as worker:
         yield worker
+
+
+@pytest.fixture(params=targets.NAMES)
+def target(request, worker):
+    return targets.Target(request.param, worker)

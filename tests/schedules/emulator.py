@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.schedules import launching
 from tvmops import device
 from tvmops.runtime import cache, compiler, glue, launch
 from tvmops.tuning.testbed import Testbed
@@ -69,8 +70,14 @@ def compute(candidate, workload, *inputs):
         return outputs[0]
 
 
+def run_each(candidate, workload, calls, options=None):
+    """The outputs of each call, which is what `launching.run` takes after the device."""
+    with _emulating(candidate, workload, options) as run:
+        return [launching.run(run, device.cpu(), *call) for call in calls]
+
+
 @contextlib.contextmanager
-def _emulating(candidate, workload):
+def _emulating(candidate, workload, options=None):
     compiler.start()
     import tvm
 
@@ -90,7 +97,7 @@ def _emulating(candidate, workload):
         module.export_library(host.path, fcompile=compiler._link)
         glue.load_cuda_runtime, launch.binaries.obtain = lambda: None, lambda candidate: host
         launch._load.cache_clear()
-        yield launch.Launch(candidate, workload, 0)
+        yield launch.Launch(candidate, workload, 0, options)
 
 
 def _compile_for_host(source, kernels, folder):

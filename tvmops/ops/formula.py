@@ -7,7 +7,7 @@ reference, tensors in the compute definition, and registers in the kernels.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Value = Any
 State = tuple[Value, ...]
@@ -16,6 +16,9 @@ Element = Mapping[str, Value]
 
 #: The maximum of nothing. It is finite, so that subtracting it from -inf gives no NaN.
 LOWEST = -3.4028234663852886e38
+
+#: What a normalisation saves of each group. The spread is rstd, unless a framework's is another.
+STATISTICS = ("mean", "spread")
 
 
 class Math(Protocol):
@@ -26,6 +29,7 @@ class Math(Protocol):
 
     def exp(self, x: Value) -> Value: ...
     def erf(self, x: Value) -> Value: ...
+    def sqrt(self, x: Value) -> Value: ...
     def rsqrt(self, x: Value) -> Value: ...
     def reciprocal(self, x: Value) -> Value: ...
     def maximum(self, a: Value, b: Value) -> Value: ...
@@ -42,6 +46,13 @@ class Group(Protocol):
     def max(self, term: Callable[..., Value]) -> Value: ...
 
 
+class SavedStatistics(NamedTuple):
+    """How a framework keeps a normalisation's statistics: in two arrays, named as in STATISTICS."""
+
+    spread: str  # "rstd", "std" or "variance"
+    dtype: str
+
+
 class Formula(ABC):
     """Subclasses are frozen dataclasses."""
 
@@ -50,8 +61,10 @@ class Formula(ABC):
     output: str | None = "y"
     #: The output that receives each line's summary, if one does.
     summary_output: str | None = None
-    #: Whether elements see the `mean` and `rstd` that the forward kernel saved.
+    #: Whether elements see the STATISTICS that the forward kernel saved.
     reads_statistics = False
+    #: None if they are packed in the one float32 operand `statistics`.
+    saved: SavedStatistics | None = None
     #: Whether `parameters` run across the lines, or else along them.
     per_channel = False
     has_scalar = True
@@ -83,6 +96,10 @@ class Formula(ABC):
         """What `result` needs of a whole line's state."""
         return state
 
+    def to_save(self, m: Math, state: State, summary: State) -> State:
+        """What `summary_output` receives."""
+        return summary
+
     def result(self, m: Math, at: Element, summary: State) -> Value:
         raise NotImplementedError
 
@@ -90,7 +107,7 @@ class Formula(ABC):
         """What the element adds to each of `parameter_gradients`."""
         return ()
 
-    def magnitude(self, at: Element, summary: State) -> Value:
+    def magnitude(self, m: Math, at: Element, summary: State) -> Value:
         """The size of the values on the way to `result`, whose rounding it inherits."""
         raise NotImplementedError
 

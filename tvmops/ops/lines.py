@@ -7,7 +7,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from tvmops.ops.formula import Formula
+from tvmops.ops.formula import STATISTICS, Formula
 from tvmops.ops.operator import SATURATING, Definition, Example, Operand, Operator
 from tvmops.ops.options import axis_of
 from tvmops.workload import Options, Shape, Workload
@@ -65,7 +65,7 @@ class Lines:
         return (
             *(Operand(name, self.geometry.shape, self.dtype) for name in formula.inputs),
             *map(self._parameter, formula.parameters),
-            *([self._per_group("statistics", 2)] if formula.reads_statistics else []),
+            *(self._summaries("statistics", 2) if formula.reads_statistics else ()),
         )
 
     @property
@@ -73,7 +73,7 @@ class Lines:
         formula, summary = self.formula, self.formula.summary_output
         return (
             *([Operand(formula.output, self.geometry.shape, self.dtype)] if formula.output else []),
-            *([self._per_group(summary, formula.summary_size)] if summary else []),
+            *(self._summaries(summary, formula.summary_size) if summary else ()),
             *map(self._parameter, formula.parameter_gradients),
         )
 
@@ -81,9 +81,11 @@ class Lines:
         size = self.geometry.width if self.formula.per_channel else self.geometry.length
         return Operand(name, (size,), self.dtype)
 
-    def _per_group(self, name: str, count: int) -> Operand:
-        shape = count, self.geometry.outer, self.geometry.groups
-        return Operand(name, shape, "float32" if name == "statistics" else self.dtype)
+    def _summaries(self, name: str, count: int) -> tuple[Operand, ...]:
+        shape = self.geometry.outer, self.geometry.groups
+        if saved := self.formula.saved:
+            return tuple(Operand(each, shape, saved.dtype) for each in STATISTICS)
+        return (Operand(name, (count, *shape), "float32" if name == "statistics" else self.dtype),)
 
 
 class LineOperator(Operator):
@@ -126,8 +128,10 @@ class LineOperator(Operator):
         """Every reduction's result."""
         lines = self.lines(workload)
         formula, per_group = lines.formula, (lines.geometry.outer, lines.geometry.groups)
-        gradients = [each for each in lines.outputs if each.name in formula.parameter_gradients]
-        shapes = [per_group] * formula.reductions + [each.shape for each in gradients]
+        sums = [each.shape for each in lines.outputs if each.name in formula.parameter_gradients]
+        if formula.saved and sums:  # stacked, or a launch would have too many operands
+            sums = [(len(sums), *sums[0])]
+        shapes = [per_group] * formula.reductions + sums
         return tuple(Operand("total", shape, "float64") for shape in shapes)
 
     def extents(self, workload: Workload) -> Shape:

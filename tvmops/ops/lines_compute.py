@@ -1,12 +1,13 @@
 """A formula as a TVM compute definition. Every reduction is a stage, and sums in float64."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import te, tirx
 
-from tvmops.ops.formula import LOWEST, Element, State, Value
+from tvmops.ops.formula import LOWEST, STATISTICS, Element, State, Value
 from tvmops.ops.lines import Geometry, Lines, LinesDefinition
 
 
@@ -32,6 +33,9 @@ class ExactMath:
 
     def erf(self, x: Value) -> Value:
         return tirx.erf(x)
+
+    def sqrt(self, x: Value) -> Value:
+        return tirx.sqrt(x)
 
     def rsqrt(self, x: Value) -> Value:
         return 1.0 / tirx.sqrt(x)
@@ -68,6 +72,13 @@ class _Replay:
         return self.totals[len(self.asked) - 1][self.line].astype("float32")
 
 
+def _pick(which: Any, values: State) -> Value:
+    """One of at most two values, by an index that may be symbolic."""
+    if isinstance(which, int):
+        return values[which]
+    return tirx.Select(which == 0, values[0], values[-1])
+
+
 def compute(definition: LinesDefinition) -> Any:
     formula, dtype = definition.formula, definition.dtype
     names = "outer", "groups", "pool", "length"
@@ -82,8 +93,11 @@ def compute(definition: LinesDefinition) -> Any:
         parameter = group * pool + member if formula.per_channel else position
         at = {name: inputs[name][index] for name in formula.inputs}
         at |= {name: inputs[name][parameter] for name in formula.parameters}
-        if formula.reads_statistics:
-            at["mean"], at["rstd"] = (inputs["statistics"][i, slab, group] for i in range(2))
+        for i, name in enumerate(STATISTICS if formula.reads_statistics else ()):
+            is_packed = formula.saved is None
+            at[name] = (
+                inputs["statistics"][i, slab, group] if is_packed else inputs[name][slab, group]
+            )
         return {name: value.astype("float32") for name, value in at.items()}
 
     totals: list[Any] = []
@@ -106,25 +120,33 @@ def compute(definition: LinesDefinition) -> Any:
         return formula.result(m, element(*where), summary(*where[:2]))
 
     def saved(which: Any, slab: Any, group: Any) -> Value:
-        fields = summary(slab, group)
-        return tirx.Select(which == 0, fields[0], fields[-1])
+        state = formula.combine(m, _Replay(totals, (slab, group)))
+        return _pick(which, formula.to_save(m, state, formula.summary(m, state)))
 
-    def parameter_sum(name: str, size: Any) -> Any:
-        which = formula.parameter_gradients.index(name)
+    def parameter_total(which: Any, i: Any) -> Any:
         slabs = te.reduce_axis((0, outer))
         others = te.reduce_axis((0, length if formula.per_channel else groups))
+        by_channel = slabs, i // pool, i % pool, others
+        where = by_channel if formula.per_channel else (slabs, others, 0, i)
+        term = _pick(which, formula.parameter_terms(m, element(*where)))
+        return te.sum(term.astype("float64"), (slabs, others))
 
-        def total(i: Any) -> Any:
-            by_channel = slabs, i // pool, i % pool, others
-            where = by_channel if formula.per_channel else (slabs, others, 0, i)
-            term = formula.parameter_terms(m, element(*where))[which]
-            return te.sum(term.astype("float64"), (slabs, others))
-
-        totals.append(te.compute((size,), total, f"total_{name}"))
-        return totals[-1]
+    def parameter_sum(name: str, size: Any) -> Any:
+        names = formula.parameter_gradients
+        which = names.index(name)
+        if not formula.saved:
+            totals.append(te.compute((size,), lambda i: parameter_total(which, i), f"total_{name}"))
+            return totals[-1]
+        if which == 0:  # one stage for both, as in `LineOperator.intermediates`
+            totals.append(te.compute((len(names), size), parameter_total, "total_parameters"))
+        return functools.partial(totals[-1], which)
 
     def output(name: str, shape: Any, dtype: str) -> Any:
-        by_name = {formula.output: result, formula.summary_output: saved}
+        by_name: dict[str | None, Callable[..., Value]] = {
+            formula.output: result,
+            formula.summary_output: saved,
+            **{each: functools.partial(saved, i) for i, each in enumerate(STATISTICS)},
+        }
         value = by_name.get(name) or parameter_sum(name, *shape)
         return te.compute(shape, lambda *i: value(*i).astype("float32").astype(dtype), name)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmops.ops import normalisation, sampling, softmax
-from tvmops.ops.formula import State, Value
+from tvmops.ops.formula import STATISTICS, State, Value
 from tvmops.ops.lines import Lines
 from tvmops.ops.operator import Example, Expected
 from tvmops.workload import EPSILON
@@ -27,6 +27,7 @@ class NumpyMath:
     scalar: Value = None
     count: Value = None
     exp = staticmethod(np.exp)
+    sqrt = staticmethod(np.sqrt)
     maximum = staticmethod(np.maximum)
     reciprocal = staticmethod(np.reciprocal)
 
@@ -68,10 +69,12 @@ class _Evaluation:
             for name in (*formula.inputs, *formula.parameters)
         }
         if formula.reads_statistics:
-            saved = _view(lines, "statistics", inputs["statistics"], window)
-            self.at["mean"], self.at["rstd"] = saved.astype(np.float64)
+            saved = zip(STATISTICS, _statistics(lines, inputs, window), strict=True)
+            self.at |= {name: values.astype(np.float64) for name, values in saved}
         self.group = _Group(formula.term(self.m, self.at), self.at[formula.inputs[0]].shape)
-        self.summary = formula.summary(self.m, formula.combine(self.m, self.group))
+        state = formula.combine(self.m, self.group)
+        self.summary = formula.summary(self.m, state)
+        self.to_save = formula.to_save(self.m, state, self.summary)
         if formula.output:
             self.at[formula.output] = formula.result(self.m, self.at, self.summary)
 
@@ -104,15 +107,19 @@ def example(lines: Lines, scalar: float = 0.0) -> Example:
     @np.errstate(over="ignore")  # a sigmoid's exp, whose reciprocal is then rightly 0
     def solve(window: Window) -> list[tuple[Value, Value]]:
         done = _Evaluation(lines, inputs, scalar, window)
-        at, summary = done.at, done.summary
+        m, at, summary = done.m, done.at, done.summary
         if formula.output:
-            expect(formula.output, window, at[formula.output], formula.magnitude(at, summary))
+            expect(formula.output, window, at[formula.output], formula.magnitude(m, at, summary))
         if formula.summary_output:
             magnitude = formula.summary_magnitude(at, done.group, summary)
-            expect(formula.summary_output, window, np.array(summary), np.array(magnitude))
+            if formula.saved:
+                for name, exact, own in zip(STATISTICS, done.to_save, magnitude, strict=True):
+                    expect(name, window, exact, own)
+            else:
+                expect(formula.summary_output, window, np.array(summary), np.array(magnitude))
         others = (0, 3) if formula.per_channel else (0, 1, 2)
-        terms = formula.parameter_terms(done.m, at)
-        bound = formula.magnitude(at, summary).sum(others, keepdims=True) if terms else None
+        terms = formula.parameter_terms(m, at)
+        bound = formula.magnitude(m, at, summary).sum(others, keepdims=True) if terms else None
         return [(term.sum(others, keepdims=True), bound) for term in terms]
 
     windows = _windows(lines)
@@ -131,7 +138,8 @@ def _draw(lines: Lines, scalar: float) -> Arrays:
     if isinstance(formula, softmax.Backward):
         forward = replace(lines, formula=softmax.Forward())
     elif isinstance(formula, normalisation.Backward):
-        forward = replace(lines, formula=normalisation.Forward((), formula.per_channel, None))
+        bare = normalisation.Forward((), formula.per_channel, None, formula.saved)
+        forward = replace(lines, formula=bare)
     else:
         return {each.name: sampling.normal(each) for each in lines.inputs}
     inputs = {each.name: sampling.normal(each) for each in {*forward.inputs, *lines.inputs}}
@@ -144,9 +152,10 @@ def _save(lines: Lines, forward: Lines, inputs: Arrays, scalar: float, window: W
     if not isinstance(formula, normalisation.Backward):
         _view(lines, "y", inputs["y"], window)[...] = done.at["y"]
         return
-    _view(lines, "statistics", inputs["statistics"], window)[...] = done.summary
+    for array, values in zip(_statistics(lines, inputs, window), done.to_save, strict=True):
+        array[...] = values
     if formula.activation == "relu":
-        z = formula.before_activation(_Evaluation(lines, inputs, scalar, window).at)
+        z = formula.before_activation(done.m, _Evaluation(lines, inputs, scalar, window).at)
         _view(lines, "dy", inputs["dy"], window)[np.abs(z) < _KINK] = 0
 
 
@@ -158,11 +167,20 @@ def _windows(lines: Lines) -> list[Window]:
     return [(slice(slab, slab + slabs), slice(group, group + groups)) for slab, group in starts]
 
 
+def _statistics(lines: Lines, inputs: Arrays, window: Window) -> list[NDArray[Any]]:
+    """The means and the spreads in a window."""
+    if lines.formula.saved:
+        return [_view(lines, name, inputs[name], window) for name in STATISTICS]
+    return list(_view(lines, "statistics", inputs["statistics"], window))
+
+
 def _view(lines: Lines, name: str, array: NDArray[Any], window: Window) -> NDArray[Any]:
-    """An operand's part in a window. Summaries get a leading axis."""
+    """An operand's part in a window. Packed summaries get a leading axis."""
     formula, geometry = lines.formula, lines.geometry
     if name in ("statistics", formula.summary_output):
         return array[:, *window, None, None]
+    if name in STATISTICS:
+        return array[*window, None, None]
     if name not in (*formula.parameters, *formula.parameter_gradients):
         whole = array.reshape(geometry.shape)
         return (whole if geometry.rows else np.moveaxis(whole, 1, 3))[window]

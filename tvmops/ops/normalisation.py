@@ -1,14 +1,17 @@
 """The arithmetic of layernorm and groupnorm, which differ only in their geometry."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvmops.errors import InputError
 from tvmops.ops.activations import ACTIVATIONS
-from tvmops.ops.formula import Element, Formula, Group, Math, State, Value
+from tvmops.ops.formula import Element, Formula, Group, Math, SavedStatistics, State, Value
 from tvmops.ops.lines import LineOperator
 from tvmops.ops.options import finite_number
-from tvmops.workload import Options, Shape, Workload, spell_shape
+from tvmops.workload import ITEM_BYTES, Options, Shape, Workload, spell_shape
+
+#: What frameworks save beside the mean: 1 / sqrt(variance + eps), its inverse, or the variance.
+SPREADS = ("rstd", "std", "variance")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,11 @@ class _Affine(Formula):
     given: tuple[str, ...]  # of gamma and beta
     per_channel: bool = False
     activation: str | None = None
+    saved: SavedStatistics | None = None
+
+    @property
+    def spread(self) -> str:
+        return self.saved.spread if self.saved else "rstd"
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -55,17 +63,24 @@ class Forward(_Affine):
         _, mean, squares = state
         return mean, m.rsqrt(squares * m.reciprocal(m.count) + m.scalar)
 
+    def to_save(self, m: Math, state: State, summary: State) -> State:
+        if self.spread == "rstd":
+            return summary
+        _, mean, squares = state
+        variance = squares * m.reciprocal(m.count)
+        return mean, m.sqrt(variance + m.scalar) if self.spread == "std" else variance
+
     def result(self, m: Math, at: Element, summary: State) -> Value:
         mean, rstd = summary
         return ACTIVATIONS[self.activation].value(m, self._affine(at, (at["x"] - mean) * rstd))
 
-    def magnitude(self, at: Element, summary: State) -> Value:
+    def magnitude(self, m: Math, at: Element, summary: State) -> Value:
         mean, rstd = summary
         return abs(self._scale(at, (abs(at["x"]) + abs(mean)) * rstd + 1)) + abs(at.get("beta", 0))
 
     def summary_magnitude(self, at: Element, group: Group, summary: State) -> State:
         mean, rstd = summary
-        return abs(mean) + 1 / rstd, rstd
+        return abs(mean) + 1 / rstd, rstd ** {"rstd": 1, "std": -1, "variance": -2}[self.spread]
 
 
 @dataclass(frozen=True)
@@ -88,27 +103,38 @@ class Backward(_Affine):
 
     def result(self, m: Math, at: Element, summary: State) -> Value:
         normal, gradient = self._unwind(m, at)
-        return (self._scale(at, gradient) - summary[0] - normal * summary[1]) * at["rstd"]
+        return (self._scale(at, gradient) - summary[0] - normal * summary[1]) * self._rstd(m, at)
 
     def parameter_terms(self, m: Math, at: Element) -> State:
         normal, gradient = self._unwind(m, at)
         return tuple(gradient * normal if name == "gamma" else gradient for name in self.given)
 
-    def magnitude(self, at: Element, summary: State) -> Value:
-        reach = (abs(at["x"]) + abs(at["mean"])) * at["rstd"] + 1
-        return (abs(self._scale(at, at["dy"])) + 1) * reach * at["rstd"]
+    def magnitude(self, m: Math, at: Element, summary: State) -> Value:
+        rstd = self._rstd(m, at)
+        reach = (abs(at["x"]) + abs(at["mean"])) * rstd + 1
+        return (abs(self._scale(at, at["dy"])) + 1) * reach * rstd
 
-    def before_activation(self, at: Element) -> Value:
-        return self._affine(at, (at["x"] - at["mean"]) * at["rstd"])
+    def before_activation(self, m: Math, at: Element) -> Value:
+        return self._affine(at, self._normal(m, at))
+
+    def _normal(self, m: Math, at: Element) -> Value:
+        return (at["x"] - at["mean"]) * self._rstd(m, at)
+
+    def _rstd(self, m: Math, at: Element) -> Value:
+        """It is the same along a line, so compilers compute it once."""
+        if self.spread == "variance":
+            return m.rsqrt(at["spread"] + m.scalar)
+        return m.reciprocal(at["spread"]) if self.spread == "std" else at["spread"]
 
     def _unwind(self, m: Math, at: Element) -> tuple[Value, Value]:
         """The normalised element, and the gradient as it was before the activation."""
-        slope = ACTIVATIONS[self.activation].slope(m, self.before_activation(at))
-        return (at["x"] - at["mean"]) * at["rstd"], at["dy"] * slope
+        normal = self._normal(m, at)
+        return normal, at["dy"] * ACTIVATIONS[self.activation].slope(m, self._affine(at, normal))
 
 
 class Normalisation(LineOperator):
     optional = ("gamma", "beta")
+    private_options = ("saved",)
     has_backward = True
     per_channel: bool
 
@@ -121,7 +147,17 @@ class Normalisation(LineOperator):
     def formula(self, workload: Workload) -> Formula:
         given = self.given(dict(workload.options))[1:]
         direction = Backward if workload.is_backward else Forward
-        return direction(given, self.per_channel, workload.get("activation"))
+        return direction(given, self.per_channel, workload.get("activation"), workload.get("saved"))
+
+    def saving(self, workload: Workload, spread: str, dtype: str) -> Workload:
+        """The same problem, with a framework's arrays `mean` and `spread` for `statistics`."""
+        if spread not in SPREADS or dtype not in ITEM_BYTES:
+            raise ValueError(f"no kernel saves a spread {spread!r} in {dtype}")
+        plain = workload.without("saved").without("backward")
+        derived = replace(
+            plain, options=(*plain.options, ("saved", SavedStatistics(spread, dtype)))
+        )
+        return derived.backward() if workload.is_backward else derived
 
     def flops(self, workload: Workload) -> int:
         return (16 if workload.is_backward else 8) * math.prod(workload.shapes[0])

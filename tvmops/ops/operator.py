@@ -60,6 +60,8 @@ class Operator(ABC):
     options: tuple[str, ...] = ()
     #: The options that a workload's text may name, each with the function that reads its value.
     readers: Mapping[str, Callable[[str], Any]] = {}
+    #: Options that only derived workloads have. Users cannot type them, and logs never hold them.
+    private_options: tuple[str, ...] = ()
     #: Whether each element of the result depends on the same element of the operands alone. The
     #: result then has the operands' strides, and may replace one of them.
     is_elementwise = False
@@ -149,6 +151,10 @@ class Operator(ABC):
         """The names of a call's arrays."""
         optional = (name for name in self.optional if options.get(name, self.optional_is_given))
         return (*self.required, *optional)
+
+    def is_derived(self, workload: Workload) -> bool:
+        """Whether it is a plain workload with its operands in another form."""
+        return any(name in self.private_options for name, _ in workload.options)
 
     def in_training(self, workload: Workload) -> Workload | None:
         """The workload whose record decides a call that needs a gradient, if a kernel may run."""

@@ -32,7 +32,7 @@ class Forward(Formula):
         top, share = summary
         return m.exp((at["x"] - top) * m.scalar) * share
 
-    def magnitude(self, at: Element, summary: State) -> Value:
+    def magnitude(self, m: Math, at: Element, summary: State) -> Value:
         return at["y"]
 
 
@@ -48,7 +48,7 @@ class Backward(Formula):
     def result(self, m: Math, at: Element, summary: State) -> Value:
         return at["y"] * (at["dy"] - summary[0]) * m.scalar
 
-    def magnitude(self, at: Element, summary: State) -> Value:
+    def magnitude(self, m: Math, at: Element, summary: State) -> Value:
         return at["y"] * (abs(at["dy"]) + 2)
 
 
