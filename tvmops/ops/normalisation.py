@@ -132,6 +132,18 @@ class Backward(_Affine):
         return normal, at["dy"] * ACTIVATIONS[self.activation].slope(m, self._affine(at, normal))
 
 
+@dataclass(frozen=True)
+class SingleElementBackward(Backward):
+    """For groups of one element, whose dx is zero.
+
+    The general formula leaves the rounding error of a fused multiply-add, which rstd magnifies.
+    """
+
+    def result(self, m: Math, at: Element, summary: State) -> Value:
+        zero = m.count - 1.0  # TVM would fold a constant, and lose NaN and infinity
+        return summary[0] * zero + at["x"] * zero
+
+
 class Normalisation(LineOperator):
     optional = ("gamma", "beta")
     private_options = ("saved",)
@@ -146,8 +158,13 @@ class Normalisation(LineOperator):
 
     def formula(self, workload: Workload) -> Formula:
         given = self.given(dict(workload.options))[1:]
-        direction = Backward if workload.is_backward else Forward
-        return direction(given, self.per_channel, workload.get("activation"), workload.get("saved"))
+        fields = given, self.per_channel, workload.get("activation"), workload.get("saved")
+        if not workload.is_backward:
+            return Forward(*fields)
+        geometry = self.geometry(workload)
+        assert geometry
+        is_single = geometry.pool * geometry.length == 1
+        return SingleElementBackward(*fields) if is_single else Backward(*fields)
 
     def saving(self, workload: Workload, spread: str, dtype: str) -> Workload:
         """The same problem, with a framework's arrays `mean` and `spread` for `statistics`."""
