@@ -29,6 +29,10 @@ class _Elementwise(Family[Pointwise, Config]):
         definition = OPERATORS[workload.operator].definition(workload)
         return definition if isinstance(definition, Pointwise) and definition.is_flat else None
 
+    def works_in_place(self, config: Config, variant: Pointwise) -> bool:
+        """The tail is done in single elements, so no two vectors overlap."""
+        return True
+
 
 class CpuElementwise(_Elementwise[CpuConfig]):
     name = "cpu.elementwise"

@@ -55,6 +55,14 @@ class Family(ABC, Generic[Variant, Config]):
         """Whether a binary that was built for one variant is right for the other's workloads."""
         return built == wanted
 
+    def works_in_place(self, config: Config, variant: Variant) -> bool:
+        """Whether the first output may have the address of an element-wise input of its size.
+
+        Kernels are compiled as if arrays never overlapped. That is harmless if each element is
+        stored once its own loads are done, by a value that depends on them, and is not read again.
+        """
+        return False
+
     def alignment(self, workload: Workload, variant: Variant) -> int:
         """The operands' addresses must be multiples of this many bytes."""
         return ITEM_BYTES[workload.dtype]

@@ -28,6 +28,9 @@ class _Generic(Family[Definition, Config]):
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(tile=256)
 
+    def works_in_place(self, config: Config, variant: Definition) -> bool:
+        return variant.works_in_place
+
     def workspaces(
         self, config: Config, variant: Definition, workload: Workload
     ) -> tuple[Operand, ...]:

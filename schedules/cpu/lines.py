@@ -61,6 +61,10 @@ class _CpuLines(LineFamily[Variant, Any]):
         lines, lanes = lines_of(workload), VECTOR_UNITS[device.arch].lanes
         return Variant(lines.formula, lines.dtype, lines.geometry.rows, lanes)
 
+    def works_in_place(self, config: Any, variant: Variant) -> bool:
+        """No two vectors overlap, and once softmax has kept an exponential it needs x no more."""
+        return variant.formula.works_in_place
+
     @abstractmethod
     def tilings(self, config: Any, variant: Variant) -> tuple[Tiling, Tiling]: ...
 

@@ -87,6 +87,13 @@ class _CudaLines(LineFamily[Variant, Any]):
     ) -> dict[str, float]:
         return _describe(self.tiling(config, variant), variant, lines_of(workload).geometry, device)
 
+    def works_in_place(self, config: Any, variant: Variant) -> bool:
+        """A thread uses only the elements that it stores; what a clamped load reads is ignored.
+
+        So a non-coherent load cannot be stale either. Split lines are written by a later kernel.
+        """
+        return variant.formula.works_in_place
+
     def alignment(self, workload: Workload, variant: Variant) -> int:
         return 16
 

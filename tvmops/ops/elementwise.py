@@ -28,6 +28,10 @@ class Pointwise(Definition):
     def is_flat(self) -> bool:
         return all(axes == (False,) for axes in self.broadcasts)
 
+    @property
+    def works_in_place(self) -> bool:
+        return True
+
     def operands(self, size: Any) -> list[Operand]:
         """The inputs and the output, if they are flat."""
         names = [*"ab"[: len(self.broadcasts)], "y"]

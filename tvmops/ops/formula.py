@@ -84,6 +84,11 @@ class Formula(ABC):
     def parameter_gradients(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def works_in_place(self) -> bool:
+        """Whether `result` is the last to read an element. Parameter gradients come after it."""
+        return self.output is not None and not self.parameter_gradients
+
     @abstractmethod
     def term(self, m: Math, at: Element) -> State:
         """The state of a group that holds only this element."""

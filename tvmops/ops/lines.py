@@ -152,6 +152,10 @@ class LinesDefinition(Definition):
     dtype: str
     rows: bool
 
+    @property
+    def works_in_place(self) -> bool:
+        return self.formula.works_in_place
+
     def prim_func(self) -> Any:
         from tvmops.ops.lines_compute import compute
 

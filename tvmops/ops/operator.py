@@ -207,6 +207,11 @@ class Operator(ABC):
 class Definition(ABC):
     """A TVM compute definition with symbolic sizes, and the hashable facts that it depends on."""
 
+    @property
+    def works_in_place(self) -> bool:
+        """Whether, stage by stage, the first output may replace an element-wise input."""
+        return False
+
     @abstractmethod
     def prim_func(self) -> Any:
         """Unscheduled. It takes the inputs, the outputs, the intermediates, then the scalars."""
