@@ -3,7 +3,9 @@
 from typing import Any
 
 from tvmops.ops import OPERATORS
+from tvmops.ops.operator import Operand
 from tvmops.ops.products import Gemm, Product, ProductOperator
+from tvmops.schedules.strided_operands import OperandStrides, layout_workspaces
 from tvmops.workload import Workload
 
 MATRIX_PRODUCTS = ("dot", "batch_dot", "dense", "addmm")
@@ -20,6 +22,17 @@ def sizes_of(workload: Workload) -> Any:
 
 def gemm_of(workload: Workload) -> Gemm:
     return product_of(workload).gemm(sizes_of(workload))
+
+
+def strides_of(workload: Workload) -> OperandStrides:
+    strides: OperandStrides = workload.get("strides")
+    return strides
+
+
+def layouts_of(workload: Workload) -> tuple[Operand, ...]:
+    """The workspaces that tell a kernel the strides, if the operands have any."""
+    operands = product_of(workload).operands(sizes_of(workload))
+    return layout_workspaces(operands, strides_of(workload))
 
 
 def is_depthwise(workload: Workload) -> bool:

@@ -38,6 +38,11 @@ def flat_arguments(
     }
 
 
+def symbol(name: str) -> Any:
+    """A size or a stride, which the shape of an argument gives."""
+    return T.Var(name, "int64")
+
+
 def variable(value: Any) -> Any:
     """A value that is computed here, once. TVM would inline a `let`, and cancel roundings."""
     value = constant(value)

@@ -24,6 +24,7 @@ from tvmops.schedules.script import (
     widen,
     within,
 )
+from tvmops.schedules.strided_operands import OperandStrides
 
 
 class Matrix(NamedTuple):
@@ -140,14 +141,24 @@ class Factors:
     bias_follows_rows: bool = False
 
     @staticmethod
-    def of(product: Product[Any], sizes: Any, arrays: Mapping[str, Any], batch: Any) -> "Factors":
+    def of(
+        product: Product[Any],
+        sizes: Any,
+        strides: OperandStrides,
+        arrays: Mapping[str, Any],
+        batch: Any,
+    ) -> "Factors":
         (_, m, n, k), bias = matrices(product, sizes), arrays.get("bias")
 
         def matrix(name: str, number: Any, rows: Any, columns: Any) -> Matrix:
             return Matrix(arrays[name], variable(number * rows * columns), columns)
 
         if isinstance(product, GemmLayout):
-            a, b = matrix("a", batch, *product.a(m, k)), matrix("b", batch, *product.b(k, n))
+            if strides:
+                views = zip("ab", strides, strict=True)
+                a, b = (Matrix(arrays[x], variable(batch * own.batch), own.row) for x, own in views)
+            else:
+                a, b = matrix("a", batch, *product.a(m, k)), matrix("b", batch, *product.b(k, n))
             flags = product.transpose_a, product.transpose_b
             return Factors(a, b, matrix("y", batch, m, n), Matrix(bias, 0, 0), *flags)
         assert isinstance(product, Convolution)

@@ -6,7 +6,7 @@ from typing import Any
 from tvmops.device import Device
 from tvmops.ops.products import Product
 from tvmops.schedules.family import Family
-from tvmops.schedules.products import MATRIX_PRODUCTS, product_of
+from tvmops.schedules.products import MATRIX_PRODUCTS, product_of, strides_of
 from tvmops.workload import Workload
 
 
@@ -24,8 +24,8 @@ class GenericCpuDot(Family[Product[Any], Config]):
     config_type = Config
     choices = {"rows": (1, 4), "columns": (1, 16, 64)}
 
-    def variant(self, workload: Workload, device: Device) -> Product[Any]:
-        return product_of(workload)
+    def variant(self, workload: Workload, device: Device) -> Product[Any] | None:
+        return None if strides_of(workload) else product_of(workload)
 
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(rows=4, columns=64)

@@ -9,10 +9,23 @@ from tvmops.ops.convolution import Convolution
 from tvmops.ops.operator import Operand
 from tvmops.ops.products import Gemm, Product
 from tvmops.schedules.family import Family
-from tvmops.schedules.products import PRODUCTS, is_depthwise, product_of, sizes_of
+from tvmops.schedules.products import (
+    PRODUCTS,
+    is_depthwise,
+    layouts_of,
+    product_of,
+    sizes_of,
+    strides_of,
+)
 from tvmops.workload import Workload
 
 _MANY = 32  # products, which occupy most teams of threads
+
+
+@dataclass(frozen=True)
+class Variant:
+    product: Product[Any]
+    is_strided: bool
 
 
 @dataclass(frozen=True)
@@ -25,7 +38,7 @@ class Config:
     apart: int = 0  # whether each of a batch's products is one thread's task
 
 
-class PackedGemm(Family[Product[Any], Config]):
+class PackedGemm(Family[Variant, Config]):
     name = "cpu.packed_gemm"
     revision = 2
     operators = PRODUCTS
@@ -40,17 +53,19 @@ class PackedGemm(Family[Product[Any], Config]):
         "apart": (0, 1),
     }
 
-    def variant(self, workload: Workload, device: Device) -> Product[Any] | None:
-        return None if is_depthwise(workload) else product_of(workload)
+    def variant(self, workload: Workload, device: Device) -> Variant | None:
+        if is_depthwise(workload):
+            return None
+        return Variant(product_of(workload), is_strided=bool(strides_of(workload)))
 
-    def fits(self, config: Config, variant: Product[Any], device: Device) -> bool:
+    def fits(self, config: Config, variant: Variant, device: Device) -> bool:
         # The sums, one row of B and one broadcast element of A should about fill the registers.
         registers = VECTOR_UNITS[device.arch].registers
         needed = (config.rows + 1) * config.vectors + 1
         return 0.75 * registers <= needed <= registers
 
-    def suits(self, config: Config, variant: Product[Any], workload: Workload) -> bool:
-        return not config.apart or matrices(variant, sizes_of(workload)).batch > 1
+    def suits(self, config: Config, variant: Variant, workload: Workload) -> bool:
+        return not config.apart or matrices(variant.product, sizes_of(workload)).batch > 1
 
     def default(self, workload: Workload, device: Device) -> Config:
         vectors = VECTOR_UNITS[device.arch].registers // 8
@@ -59,14 +74,14 @@ class PackedGemm(Family[Product[Any], Config]):
         return Config(rows=6, vectors=vectors, depth=1152, width=1152, strips=4, apart=0)
 
     def workspaces(
-        self, config: Config, variant: Product[Any], workload: Workload
+        self, config: Config, variant: Variant, workload: Workload
     ) -> tuple[Operand, ...]:
-        return partial_sums(variant, sizes_of(workload))
+        return *partial_sums(variant.product, sizes_of(workload)), *layouts_of(workload)
 
     def features(
-        self, config: Config, variant: Product[Any], workload: Workload, device: Device
+        self, config: Config, variant: Variant, workload: Workload, device: Device
     ) -> dict[str, float]:
-        gemm = matrices(variant, sizes_of(workload))
+        gemm = matrices(variant.product, sizes_of(workload))
         columns = config.vectors * VECTOR_UNITS[device.arch].lanes
         tiles = math.ceil(gemm.m / config.rows) * math.ceil(gemm.n / columns)
         return {
@@ -75,7 +90,7 @@ class PackedGemm(Family[Product[Any], Config]):
             "k_blocks": math.ceil(gemm.k / config.depth),
         }
 
-    def prim_func(self, config: Config, variant: Product[Any], device: Device) -> Any:
+    def prim_func(self, config: Config, variant: Variant, device: Device) -> Any:
         from tvmops.schedules.cpu.packed_gemm_kernel import packed_gemm
 
         return packed_gemm(config, variant, VECTOR_UNITS[device.arch].lanes)

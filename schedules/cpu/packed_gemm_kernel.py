@@ -12,7 +12,7 @@ from tvm.tirx.script import builder as T
 from tvmops.ops.products import Gemm, Product
 from tvmops.schedules import script
 from tvmops.schedules.cpu.factors import Factors, Line, Matrix
-from tvmops.schedules.cpu.packed_gemm import Config, matrices, partial_sums
+from tvmops.schedules.cpu.packed_gemm import Config, Variant, matrices, partial_sums
 from tvmops.schedules.cpu.registers import RegisterTile
 from tvmops.schedules.cpu.tasks import for_vectors
 from tvmops.schedules.cpu.vector_math import VectorMath
@@ -26,6 +26,7 @@ from tvmops.schedules.script import (
     variable,
     when,
 )
+from tvmops.schedules.strided_operands import kernel_arguments, stride_symbols
 from tvmops.workload import ITEM_BYTES
 
 WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
@@ -34,17 +35,21 @@ RUN = 384  # products summed in one chain; longer ones would be less accurate th
 LINE = 16  # float32 values in a cache line
 
 
-def packed_gemm(config: Config, product: Product[Any], lanes: int) -> Any:
+def packed_gemm(config: Config, variant: Variant, lanes: int) -> Any:
+    product = variant.product
+
     def body() -> None:
-        sizes = product.symbols(lambda name: T.Var(name, "int64"))
-        operands = [*product.operands(sizes), *partial_sums(product, sizes)]
+        sizes = product.symbols(script.symbol)
+        strides = stride_symbols(script.symbol) if variant.is_strided else None
+        workspaces = partial_sums(product, sizes)
+        operands = kernel_arguments(product.operands(sizes), workspaces, strides, script.symbol)
         arrays = script.flat_arguments(operands, ITEM_BYTES[product.dtype])
         gemm, columns = matrices(product, sizes), config.vectors * lanes
         work = T.max(gemm.m, config.rows) * steps(gemm.n, columns) * columns * gemm.k
         tasks = divide(work * gemm.batch if config.apart else work, WORK_PER_TASK)
         threads = variable(T.call_extern("int64", "tvmops_limit_tasks", tasks))
         with (T.parallel if config.apart else T.serial)(gemm.batch) as batch:
-            factors = Factors.of(product, sizes, arrays, batch)
+            factors = Factors.of(product, sizes, strides, arrays, batch)
             sums = arrays.get("sums", arrays["y"])
             team = 1 if config.apart else threads
             _Multiplication(config, product, lanes, gemm, factors, sums, team).emit()

@@ -38,10 +38,11 @@ class CopiedTiles:
         places = locate(start, rows, column)
 
         def load(stage: Any, step: Step) -> None:
+            vector_bytes = self._vector_bytes(start, step, column)
             for row, (offset, is_inside) in zip(rows, places(step), strict=True):
                 target = self._address(stage, row, column)
                 source = self.source.array.ptr_to([offset])
-                size = T.Select(is_inside, T.uint32(16), T.uint32(0))
+                size = T.Select(is_inside, vector_bytes, T.uint32(0))
                 ptx.run("cp.async.cg.shared.global", target, source, 16, size)
 
         return load
@@ -56,6 +57,15 @@ class CopiedTiles:
     @property
     def _width(self) -> int:
         return self.depth if self.source.factor.k_major else self.extent
+
+    def _vector_bytes(self, start: Any, step: Step, column: Any) -> Any:
+        """That a copy reads, if it begins inside the factor. cp.async fills the rest with zeros."""
+        factor = self.source.factor
+        if not self.source.ends_mid_vector:
+            return T.uint32(16)
+        left = step.k if factor.k_major else start
+        columns = T.min(narrow(factor.sizes.column) - left - column, VECTOR)
+        return variable(T.Cast("uint32", columns) * T.uint32(2))
 
     def _address(self, stage: Any, row: Any, column: Any) -> Any:
         place = ptx.swizzled(row, column, self._width)

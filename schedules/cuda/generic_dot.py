@@ -7,7 +7,7 @@ from tvmops.device import Device
 from tvmops.ops.products import Product
 from tvmops.schedules.cuda.tiling import index_type, tile_features
 from tvmops.schedules.family import Family
-from tvmops.schedules.products import MATRIX_PRODUCTS, product_of
+from tvmops.schedules.products import MATRIX_PRODUCTS, product_of, strides_of
 from tvmops.workload import Workload
 
 SIDE = 16  # a block is SIDE by SIDE threads
@@ -31,8 +31,8 @@ class GenericCudaDot(Family[Variant, Config]):
     config_type = Config
     choices = {"tile_m": (16, 64, 128), "tile_n": (16, 64, 128), "tile_k": (16, 32)}
 
-    def variant(self, workload: Workload, device: Device) -> Variant:
-        return product_of(workload), index_type(workload)
+    def variant(self, workload: Workload, device: Device) -> Variant | None:
+        return None if strides_of(workload) else (product_of(workload), index_type(workload))
 
     def default(self, workload: Workload, device: Device) -> Config:
         return Config(tile_m=64, tile_n=64, tile_k=16)

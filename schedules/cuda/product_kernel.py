@@ -17,6 +17,7 @@ from tvmops.schedules.cuda.epilogue import Destination
 from tvmops.schedules.cuda.staging import Copy, Source, stage
 from tvmops.schedules.cuda.strided import Factor, Result, StridedProduct
 from tvmops.schedules.cuda.tensor_cores import (
+    VECTOR,
     Tiled,
     Variant,
     has_parts,
@@ -25,6 +26,7 @@ from tvmops.schedules.cuda.tensor_cores import (
 )
 from tvmops.schedules.cuda.vectors import Vectors
 from tvmops.schedules.script import assign, divide, narrow, steps, unravel, variable, when
+from tvmops.schedules.strided_operands import kernel_arguments, stride_symbols
 
 _ADDING_THREADS = 128
 
@@ -59,23 +61,29 @@ class ProductKernel:
         self.variant, self._split, self._tile_k = variant, config.split, tile_k
         self._config, self._has_parts = config, has_parts(config)
         self.launcher = Launcher.for_function(capability)
-        sizes = variant.product.symbols(lambda name: T.Var(name, "int64"))
-        self._problem = problem = StridedProduct.of(variant.product, sizes)
+        sizes = variant.product.symbols(script.symbol)
+        strides = stride_symbols(script.symbol) if variant.is_strided else None
+        self._problem = problem = StridedProduct.of(variant.product, sizes, strides)
         pitches = {
-            each.name: T.Var(f"{each.name}_pitch", "int64") for each in (problem.a, problem.b)
+            each.name: script.symbol(f"{each.name}_pitch") for each in (problem.a, problem.b)
         }
         workspaces = variant.workspaces(problem, config, lambda factor: pitches[factor.name])
-        arrays = script.flat_arguments([*variant.product.operands(sizes), *workspaces], 16)
+        operands = variant.product.operands(sizes)
+        arguments = kernel_arguments(operands, workspaces, strides, script.symbol)
+        arrays = script.flat_arguments(arguments, 16)
 
-        def source(factor: Factor) -> Source:
-            return Source(factor, arrays[factor.name])
+        def source(factor: Factor, ends_mid_vector: bool = False) -> Source:
+            return Source(factor, arrays[factor.name], ends_mid_vector)
 
         self._copies, sources = [], []
         for factor, vector, is_staged in zip(
             (problem.a, problem.b), variant.vectors, variant.staged, strict=True
         ):
-            sources.append(source(factor.staged(pitches[factor.name]) if is_staged else factor))
-            self._copies += [Copy(source(factor), sources[-1], vector)] if is_staged else []
+            if is_staged:
+                sources.append(source(factor.staged(pitches[factor.name])))
+                self._copies.append(Copy(source(factor), sources[-1], vector))
+            else:
+                sources.append(source(factor, ends_mid_vector=vector < VECTOR))
         self.a, self.b = sources
 
         self._batch, m, n, k = map(narrow, problem.gemm)

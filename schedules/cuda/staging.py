@@ -22,6 +22,7 @@ class Source:
 
     factor: Factor
     array: Any
+    ends_mid_vector: bool = False  # whether a row's last vector may reach into padding
 
     def plane(self, plane: Any, batch: Any) -> Any:
         """The planes of a float32 factor follow each other, as more batches."""

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from tvmops.ops.convolution import Convolution, ConvSizes, Slide
 from tvmops.ops.matrices import GemmLayout
 from tvmops.ops.products import Gemm, Product
+from tvmops.ops.strides import Strides
+from tvmops.schedules.strided_operands import OperandStrides
 
 
 class Axes(NamedTuple):
@@ -38,6 +40,12 @@ class Factor:
     def run(self) -> Any:
         """The length of what is contiguous."""
         return self.sizes.tap if self.is_transposed else self.sizes.column
+
+    @property
+    def run_strides(self) -> tuple[Any, Any, Any]:
+        """Those of the axes that are not contiguous."""
+        batch, row, tap, column = self.strides
+        return batch, row, column if self.is_transposed else tap
 
     @property
     def slides(self) -> tuple[Slide, Slide]:
@@ -73,18 +81,20 @@ class StridedProduct:
     y: Result
 
     @staticmethod
-    def of(product: Product[Any], sizes: Any) -> "StridedProduct":
+    def of(product: Product[Any], sizes: Any, strides: OperandStrides) -> "StridedProduct":
         if isinstance(product, Convolution):
             return _of_convolution(product, sizes)
         assert isinstance(product, GemmLayout)
         batch, m, n, k = sizes
 
-        def stack(name: str, rows: Any, columns: Any, k_major: bool) -> Factor:
+        def stack(name: str, rows: Any, columns: Any, k_major: bool, own: Strides | None) -> Factor:
             axes = Axes(batch, rows, 1, columns)
-            return Factor(name, axes, _strides(axes, columns), k_major)
+            apart = Axes(own.batch, own.row, own.row, 1) if own else _strides(axes, columns)
+            return Factor(name, axes, apart, k_major)
 
-        a = stack("a", *product.a(m, k), not product.transpose_a)
-        b = stack("b", *product.b(k, n), product.transpose_b)
+        a_strides, b_strides = strides or (None, None)
+        a = stack("a", *product.a(m, k), not product.transpose_a, a_strides)
+        b = stack("b", *product.b(k, n), product.transpose_b, b_strides)
         return StridedProduct(sizes, 1, a, b, Result(m * n, n, run=n))
 
 

@@ -14,7 +14,15 @@ from tvmops.ops.products import Product
 from tvmops.schedules.cuda.strided import Factor, StridedProduct
 from tvmops.schedules.cuda.tiling import count_tiles, tile_features
 from tvmops.schedules.family import Family
-from tvmops.schedules.products import PRODUCTS, gemm_of, is_depthwise, product_of, sizes_of
+from tvmops.schedules.products import (
+    PRODUCTS,
+    gemm_of,
+    is_depthwise,
+    layouts_of,
+    product_of,
+    sizes_of,
+    strides_of,
+)
 from tvmops.workload import Workload
 
 VECTOR = 8  # half-precision elements in 16 bytes
@@ -29,10 +37,12 @@ _MOST_PARTS = 640  # of all tiles' split sums, which is plenty to fill any GPU
 @dataclass(frozen=True)
 class Variant:
     product: Product[Any]
-    vectors: tuple[int, int]  # the most elements, up to VECTOR, that divide each factor's runs
+    #: The most elements, up to VECTOR, that divide each factor's runs and strides.
+    vectors: tuple[int, int]
     staged: tuple[bool, bool]
     y_vector: int
     has_whole_lines: bool  # whether no LINE of a row of the result spans two runs
+    is_strided: bool  # whether the operands' strides are arguments
 
     @property
     def planes(self) -> int:
@@ -84,7 +94,7 @@ class TensorCoreFamily(Family[Variant, Config]):
         factors, y = (problem.a, problem.b), problem.y
         if device.capability < 80 or is_depthwise(workload) or not _counts_in_32_bits(problem):
             return None
-        a_vector, b_vector = (math.gcd(VECTOR, each.run) for each in factors)
+        a_vector, b_vector = (math.gcd(VECTOR, each.run, *each.run_strides) for each in factors)
         a_is_staged, b_is_staged = (_needs_staging(each, product.dtype) for each in factors)
         return Variant(
             product,
@@ -92,6 +102,7 @@ class TensorCoreFamily(Family[Variant, Config]):
             (a_is_staged, b_is_staged),
             y_vector=math.gcd(VECTOR, y.run),
             has_whole_lines=y.run_stride is None or y.run % LINE == 0,
+            is_strided=bool(strides_of(workload)),
         )
 
     def fits(self, config: Config, variant: Variant, device: Device) -> bool:
@@ -120,7 +131,7 @@ class TensorCoreFamily(Family[Variant, Config]):
     def workspaces(
         self, config: Config, variant: Variant, workload: Workload
     ) -> tuple[Operand, ...]:
-        return variant.workspaces(problem_of(workload), config, _pitch)
+        return *variant.workspaces(problem_of(workload), config, _pitch), *layouts_of(workload)
 
     def features(
         self, config: Config, variant: Variant, workload: Workload, device: Device
@@ -143,7 +154,7 @@ def joining_bytes(config: Tiled) -> int:
 
 
 def problem_of(workload: Workload) -> StridedProduct:
-    return StridedProduct.of(product_of(workload), sizes_of(workload))
+    return StridedProduct.of(product_of(workload), sizes_of(workload), strides_of(workload))
 
 
 def most_parts(tile_m: int, tile_n: int, workload: Workload) -> int:
@@ -160,7 +171,8 @@ def filling_split(tile_m: int, tile_n: int, workload: Workload, device: Device) 
 
 def _needs_staging(factor: Factor, dtype: str) -> bool:
     has_groups = bool(factor.images) and factor.sizes.batch > 1
-    return dtype == "float32" or factor.is_transposed or has_groups or factor.run % VECTOR > 0
+    is_aligned = all(stride % VECTOR == 0 for stride in factor.run_strides)
+    return dtype == "float32" or factor.is_transposed or has_groups or not is_aligned
 
 
 def _pitch(factor: Factor) -> int:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tvmops.errors import InputError
 from tvmops.ops.operator import Example, Expected, Operand
 from tvmops.ops.options import read_switch, switches
 from tvmops.ops.products import Gemm, Product, ProductOperator
+from tvmops.ops.strides import Strides, draw_view
 from tvmops.ops.sum import SUM
 from tvmops.workload import Options, Shape, Workload, spell_shape
 
@@ -73,8 +74,10 @@ class MatrixOperator(ProductOperator):
     required = ("a", "b")
     options: tuple[str, ...] = TRANSPOSES
     readers: Mapping[str, Callable[[str], Any]] = dict.fromkeys(TRANSPOSES, read_switch)
+    private_options = ("strides",)
 
     def definition(self, workload: Workload) -> GemmLayout:
+        """On compact operands, whatever the workload's strides."""
         transposes = (workload.get(flag, False) for flag in TRANSPOSES)
         return GemmLayout(workload.dtype, False, None, *transposes)
 
@@ -83,7 +86,28 @@ class MatrixOperator(ProductOperator):
         (m, k), (_, n) = layout.a(*a[-2:]), layout.b(*b[-2:])
         return Gemm(math.prod(a[:-2]), m, n, k)
 
+    def strided(self, workload: Workload, a: tuple[int, int], b: tuple[int, int]) -> Workload:
+        """The same problem on views, each with a batch stride and a row stride in elements."""
+        plain = workload.without("strides") if self.is_derived(workload) else workload
+        shapes = [each.shape for each in self._compact(plain)[:2]]
+        if not all(map(math.prod, shapes)):  # nothing is read
+            return plain
+        strides = tuple(map(Strides.normalised, (Strides(*a), Strides(*b)), shapes))
+        if strides == tuple(map(Strides.compact, shapes)):
+            return plain
+        return replace(plain, options=(*plain.options, ("strides", strides)))
+
+    def inputs(self, workload: Workload) -> tuple[Operand, ...]:
+        """A strided operand is the vector from its first element to its last."""
+        compact = super().inputs(workload)
+        views = zip(compact, workload.get("strides", ()), strict=False)
+        spans = [each._replace(shape=(strides.span(each.shape),)) for each, strides in views]
+        return *spans, *compact[len(spans) :]
+
     def example(self, workload: Workload) -> Example:
+        if self.is_derived(workload):
+            return self._strided_example(workload)
+
         import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
         import numpy as np
 
@@ -115,8 +139,29 @@ class MatrixOperator(ProductOperator):
             dict(zip(names, (a, b, bias_pool[columns[0]]), strict=False)), {"y": expected}
         )
 
+    def _strided_example(self, workload: Workload) -> Example:
+        """Matrices may overlap, so they cannot be drawn from a pool."""
+        import numpy as np
+
+        from tvmops.ops import sampling
+
+        layout, k = self.definition(workload), self.sizes(workload).k
+        scales = 1, k**-0.5 if layout.activation else 1
+        views = map(draw_view, self._compact(workload), workload.get("strides"), scales)
+        (a_memory, a), (b_memory, b) = views
+        a = a.swapaxes(1, 2) if layout.transpose_a else a
+        b = b.swapaxes(1, 2) if layout.transpose_b else b
+        norms = np.linalg.norm(a, axis=2, keepdims=True) * np.linalg.norm(b, axis=1, keepdims=True)
+        bias = [sampling.normal(each) for each in self.inputs(workload)[2:]]
+        expected = layout.expect(a @ b, norms, bias[0].astype(np.float64) if bias else 0.0, k)
+        names = self.given(dict(workload.options))
+        return Example(dict(zip(names, (a_memory, b_memory, *bias), strict=True)), {"y": expected})
+
+    def _compact(self, workload: Workload) -> tuple[Operand, ...]:
+        return self.definition(workload).operands(self.sizes(workload))
+
     def runs(self, workload: Workload) -> Shape:
-        return tuple(each.shape[-1] for each in self.operands(workload))
+        return tuple(each.shape[-1] for each in self._compact(workload))
 
     def gradient(
         self, name: str, workload: Workload, arrays: Mapping[str, Any], library: Any
