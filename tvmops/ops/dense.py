@@ -25,6 +25,11 @@ class Dense(MatrixOperator):
     def result_shape(self, shapes: tuple[Shape, ...], options: Options) -> Shape:
         return *shapes[0][:-1], shapes[1][0]
 
+    def synonym(self, workload: Workload) -> Workload | None:
+        if workload.options:
+            return None
+        return Workload("dot", workload.shapes, workload.dtype, (("transpose_b", True),))
+
     def definition(self, workload: Workload) -> GemmLayout:
         epilogue = workload.get("bias", False), workload.get("activation")
         return GemmLayout(workload.dtype, *epilogue, transpose_a=False, transpose_b=True)

@@ -25,6 +25,10 @@ class Dot(MatrixOperator):
         rows, _, _, columns = _split_axes(shapes, options)
         return rows + columns
 
+    def synonym(self, workload: Workload) -> Workload | None:
+        is_dense = workload.options == (("transpose_b", True),)
+        return Workload("dense", workload.shapes, workload.dtype) if is_dense else None
+
 
 def _split_axes(shapes: tuple[Shape, ...], options: Options) -> tuple[Shape, int, int, Shape]:
     """a's kept axes, a's summed axis, b's summed axis and b's kept axes."""

@@ -152,6 +152,10 @@ class Operator(ABC):
         optional = (name for name in self.optional if options.get(name, self.optional_is_given))
         return (*self.required, *optional)
 
+    def synonym(self, workload: Workload) -> Workload | None:
+        """Another operator's workload that is the same problem, on the same operands."""
+        return None
+
     def is_derived(self, workload: Workload) -> bool:
         """Whether it is a plain workload with its operands in another form."""
         return any(name in self.private_options for name, _ in workload.options)
