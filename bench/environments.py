@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from tvmops import frameworks
+from tvmops import frontends
 from tvmops.device import Device
 from tvmops.errors import InputError, TvmopsError
 from tvmops.records import Settings
@@ -28,7 +28,7 @@ def start(
     name: str, executable: str | None, device: Device, settings: Settings | None
 ) -> FrameworkWorker:
     python = _other_python(name, executable) if executable else None
-    if not (python or name in frameworks.installed()):
+    if not (python or name in frontends.installed()):
         raise AbsentError("not installed")
     worker = FrameworkWorker(name, device, settings, python)
     try:

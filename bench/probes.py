@@ -1,20 +1,19 @@
 """The measurements of `tvmops bench`. Each runs in a worker."""
 
 import functools
-import statistics
 import timeit
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tvmops import api, frameworks
+from tvmops import api, frontends
 from tvmops.bench.results import COPY_PEER, NCHW_PEER, Row
 from tvmops.device import Device
-from tvmops.ops.dot import DOT
+from tvmops.frontends import dispatch
 from tvmops.ops.elementwise import MUL
 from tvmops.records import Race
-from tvmops.runtime import dispatch, modes, policy
+from tvmops.runtime import modes, policy
 from tvmops.schedules.family import Candidate
 from tvmops.tuning import arena, testbed, timing
 from tvmops.tuning.invocation import Invocation
@@ -35,7 +34,7 @@ class Extras:
 
 
 def version(framework_name: str) -> str:
-    return frameworks.load(framework_name).version
+    return frontends.load(framework_name).version
 
 
 def kernels(
@@ -72,9 +71,7 @@ def rows(
 
     call = ring.invocation
     with modes.using(modes.AUTO):
-        choose = functools.partial(
-            dispatch.route_of, call.operator, call.arrays, call.options, None
-        )
+        choose = dispatch.chooser(call.operator, call.arrays, call.options)
         overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=25)) / _BURST
 
     eager, results = arena.caller(framework_name, workload, device), []
@@ -142,7 +139,7 @@ def _floors(ring: arena.Arena, workload: Workload) -> dict[str, arena.Contender]
         return {}
     values = np.ones(sum(map(operator.bytes_moved, workload.passes())) // 8 + 1, "float32")
     sets = [(framework.from_numpy(values, ring.device),) * 2 for _ in ring.sets]
-    square = framework.native(frameworks.describe_call(MUL, sets[0], (), None)[1])
+    square = framework.native(frontends.describe_call(MUL, sets[0], (), None)[1])
     in_tuned_mode = functools.partial(modes.using, modes.TUNED)
     return {
         COPY_PEER: arena.Contender(square, sets),
@@ -161,20 +158,3 @@ def _peers(ring: arena.Arena, workload: Workload, with_tuners: bool) -> dict[str
         if ring.agrees(contender := arena.Contender(function, ring.sets, setting)):
             peers[name] = contender
     return peers
-
-
-def fallback_overhead_us(framework_name: str, device: Device) -> float:
-    """What going through tvmops adds to a call, seen on arrays small enough to show it."""
-    framework = frameworks.load(framework_name)
-    wait = framework.waiter(device) or (lambda: None)
-    a, b = (framework.from_numpy(np.ones(shape, "float32"), device) for shape in TINY.shapes)
-    native = framework.native(frameworks.describe_call(DOT, (a, b), (False, False), None)[1])
-
-    def sampler(call: timing.Sampler) -> timing.Sampler:
-        return lambda: timeit.timeit(call, setup=wait, number=_BURST) / _BURST
-
-    contenders = {"ours": sampler(lambda: api.dot(a, b)), "native": sampler(lambda: native(a, b))}
-    with modes.using(modes.AUTO):
-        samples = timing.interleave(contenders, 1)
-    pairs = zip(samples["ours"], samples["native"], strict=True)
-    return round(statistics.median(ours - theirs for ours, theirs in pairs) * 1e6, 2)

@@ -80,6 +80,7 @@ class FrameworkResults(Struct):
     models: list[ModelRow] = []
     shapes: list[ShapeRow] = []
     skipped: dict[str, str] = {}  # workloads and models, each with why
+    overheads_us: dict[str, float] = {}  # of other calls that fall back, by their kinds
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}, {self.settings}"
@@ -107,6 +108,7 @@ class FrameworkResults(Struct):
         self.shapes = [row for row in self.shapes if row.workload not in anew] + later.shapes
         self.models = [model for model in self.models if model.name not in anew] + later.models
         self.skipped |= later.skipped
+        self.overheads_us |= later.overheads_us
 
 
 class Results(Struct):

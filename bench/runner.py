@@ -9,8 +9,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tvmops import frameworks
-from tvmops.bench import environments, probes, startup
+from tvmops import frontends
+from tvmops.bench import environments, overheads, probes, startup
 from tvmops.bench.models import runner as models
 from tvmops.bench.results import FrameworkResults, Results
 from tvmops.bench.suites import RIVALS
@@ -80,9 +80,9 @@ class Run:
         for name, workloads in request.suites.items():
             results.add_suite(name, list(map(str, workloads)))
         rivals = RIVALS if "frameworks" in request.suites else ()
-        wanted = {*frameworks.installed(), *request.pythons, *rivals}
+        wanted = {*frontends.installed(), *request.pythons, *rivals}
         names = (
-            [request.framework] if request.framework else sorted(wanted, key=frameworks.NAMES.index)
+            [request.framework] if request.framework else sorted(wanted, key=frontends.NAMES.index)
         )
         for position, name in enumerate(names):
             self._span = position / len(names), 1 / len(names)
@@ -130,6 +130,9 @@ class Run:
                     worker.restart()
                     measurer.restart()
                 self.save()
+            if "dispatch" in request.suites:
+                self._say(1, f"{name}: many shapes")
+                own.overheads_us |= worker.run(overheads.for_many_shapes, device)
             if measured := [each for each in todo if str(each) in own.subjects()]:
                 smallest = min(measured, key=lambda w: OPERATORS[w.operator].bytes_moved(w))
                 worker.restart()
@@ -190,5 +193,6 @@ class Run:
 
 def _introduce(worker: FrameworkWorker, device: Device) -> FrameworkResults:
     settings = worker.run(arena.caller, probes.TINY, device).settings
-    overhead = worker.run(probes.fallback_overhead_us, device)
-    return FrameworkResults(worker.name, worker.run(probes.version), settings, overhead, None, [])
+    added, version = worker.run(overheads.for_one_shape, device), worker.run(probes.version)
+    function = added.pop("function")
+    return FrameworkResults(worker.name, version, settings, function, None, [], overheads_us=added)

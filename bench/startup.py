@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from tvmops import api, frameworks
+from tvmops import api, frontends
 from tvmops.device import Device
 from tvmops.ops import OPERATORS
 from tvmops.tuning.invocation import Invocation
@@ -22,7 +22,7 @@ def import_seconds(environment: dict[str, str]) -> float:
 
 def first_call_seconds(framework_name: str, workload: Workload, device: Device) -> float:
     """For a new worker: reading the logs, loading the runtime and a cached kernel, running it."""
-    framework = frameworks.load(framework_name)
+    framework = frontends.load(framework_name)
     example = OPERATORS[workload.operator].example(workload)
     invocation = Invocation(framework, workload, device, example)
     call = invocation.ours()

@@ -1,8 +1,11 @@
+import importlib
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tvmops import device, folders, frameworks
-from tvmops.runtime import dispatch, tallies
+from tvmops import device, folders, frontends
+from tvmops.frontends import dispatch
+from tvmops.runtime import counters
 
 settings.register_profile(
     "seeded",
@@ -13,6 +16,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-samples", action="store_true", help="of PyTorch's, not a seeded few")
 
 
 def pytest_runtest_setup(item):
@@ -27,18 +34,19 @@ def log_dir(request, tmp_path, monkeypatch):
     monkeypatch.setenv("TVMOPS_CACHE_DIR", str(request.config.cache.mkdir("kernels")))
     monkeypatch.delenv("TVMOPS_MODE", raising=False)
     monkeypatch.setattr(folders, "SHIPPED_LOGS", tmp_path / "shipped")
+    counters.wait()  # for what an earlier test left in an engine
     dispatch.forget()
-    tallies.by_outcome.clear()
+    counters.reset()
     return tmp_path / "logs"
 
 
 @pytest.fixture
 def no_tf32():
     """cuDNN's default would make the fallback too loose to check."""
-    if not device.gpus():
+    if not device.gpus() or "torch" not in frontends.installed():
         yield
         return
-    convolutions = pytest.importorskip("torch").backends.cudnn.conv
+    convolutions = importlib.import_module("torch").backends.cudnn.conv
     convolutions.fp32_precision = "ieee"
     yield
     convolutions.fp32_precision = "tf32"
@@ -59,7 +67,7 @@ def front(request):
     from tests.support import Front
 
     name, kind = request.param
-    if name.partition(".")[0] not in frameworks.installed():
+    if name.partition(".")[0] not in frontends.installed():
         pytest.skip(f"{name} is not installed")
     front = Front(name, kind)
     if not front.framework.reaches(front.device):

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import tvmops
-from tvmops import api, device, frameworks, log, schedules
+from tvmops import api, device, frontends, log, schedules
+from tvmops.frontends import dispatch
 from tvmops.records import Comparison, Race, Record, Settings
-from tvmops.runtime import dispatch, modes
+from tvmops.runtime import modes
 from tvmops.worker import child_environment
 from tvmops.workload import EPSILON
 
@@ -25,7 +26,7 @@ class Front:
 
     def __init__(self, name, kind="cpu"):
         self.name, self.device = name, device.find(kind, 0)
-        self.framework = frameworks.load(name.partition(".")[0])
+        self.framework = frontends.load(name.partition(".")[0])
 
     def scope(self):
         if self.name == "mxnet.np":
@@ -121,7 +122,7 @@ def log_a_race(a, b, *, flags=(), changes=None, **race):
 
 
 def log_a_call(function, arguments, options, *, backward=False, changes=None, **race):
-    framework, call = frameworks.describe_call(*api.bind(function, arguments, options))
+    framework, call = frontends.describe_call(*api.bind(function, arguments, options))
     settings = Settings(*framework.conditions(call)[:2])
     on_gpu = {"kernel": 2} if call.kind == "cuda" else {}
     comparison = make_comparison(framework.name, settings, **(race or {"waited": 2} | on_gpu))

@@ -16,9 +16,10 @@ from tvmops import custom, device, log, schedules, worker
 from tvmops.errors import TvmopsError
 from tvmops.fleet import links
 from tvmops.fleet.foreman import Foreman
+from tvmops.frontends import dispatch
 from tvmops.ops import OPERATORS
 from tvmops.parsing import parse_workload
-from tvmops.runtime import binaries, compiler, dispatch
+from tvmops.runtime import binaries, compiler
 from tvmops.runtime.launch import Launch
 from tvmops.tuning import evolution, testbed
 from tvmops.tuning.tuner import Request

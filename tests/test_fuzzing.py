@@ -14,9 +14,10 @@ import tvmops
 from tests.support import log_a_race, make_comparison, make_record
 from tvmops import device, log, parsing, schedules
 from tvmops.errors import InputError, TvmopsError
+from tvmops.frontends import dispatch
 from tvmops.ops import OPERATORS
 from tvmops.records import Settings
-from tvmops.runtime import dispatch, modes, policy
+from tvmops.runtime import modes, policy
 from tvmops.targets import parse_target
 from tvmops.tuning import limits
 

@@ -11,7 +11,8 @@ import tvmops
 from tests.support import calls, log_a_call, log_a_race, make_record
 from tvmops import device, log, parsing
 from tvmops.errors import InputError, TvmopsError
-from tvmops.runtime import dispatch, plan, tallies
+from tvmops.frontends import dispatch, plan
+from tvmops.runtime import counters
 from tvmops.tuning import limits
 
 A = np.ones((16, 16), np.float32)
@@ -143,7 +144,7 @@ def test_the_table_of_plans_restarts_when_it_is_full():
 
 def test_endless_shapes_take_bounded_memory_and_one_binary(front, monkeypatch, caplog):
     monkeypatch.setattr(dispatch, "MAX_PLANS", 20)
-    monkeypatch.setattr(tallies, "MOST", 20)
+    monkeypatch.setattr(counters, "MOST", 20)
     b, before = front.array(A), plans_alive()
     log_a_call(tvmops.dot, (b, b), {})
     for rows in range(1, 200):

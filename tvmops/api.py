@@ -5,9 +5,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from tvmops import device, frameworks, patching
+from tvmops import device, frontends
 from tvmops.errors import InputError, TvmopsError
-from tvmops.frameworks.affine import those_given
+from tvmops.frontends import dispatch
+from tvmops.frontends.affine import those_given
+from tvmops.frontends.patch import Patch
 from tvmops.ops import OPERATORS
 from tvmops.ops.addmm import ADDMM
 from tvmops.ops.batch_dot import BATCH_DOT
@@ -20,8 +22,7 @@ from tvmops.ops.layernorm import LAYERNORM
 from tvmops.ops.operator import Operator
 from tvmops.ops.softmax import SOFTMAX
 from tvmops.ops.sum import SUM
-from tvmops.records import Settings
-from tvmops.runtime import dispatch, modes, tallies
+from tvmops.runtime import counters, modes
 from tvmops.runtime.policy import Explanation
 
 A = TypeVar("A")
@@ -163,12 +164,12 @@ def tune(
     from tvmops.tuning.tuner import Request, run_tuner  # XGBoost takes a second to import
 
     operator, arrays, values, out = bind(function, arguments, options)
-    framework, call = frameworks.describe_call(operator, arrays, values, out)
+    framework, call = frontends.describe_call(operator, arrays, values, out)
     if call.workload is None:
         raise InputError("tune needs arrays, not symbols")
     if not 0 < budget < float("inf"):
         raise InputError(f"budget must be a positive number of seconds, not {budget}")
-    settings = Settings(*framework.conditions(call)[:2])
+    settings = framework.caller(call).settings
     where = device.find(call.kind, call.index)
     in_training = operator.in_training(call.workload) if framework.needs_gradient(arrays) else None
     workload = in_training or call.workload
@@ -185,7 +186,7 @@ def tune(
 def stats() -> dict[str, dict[str, int]]:
     """This process's calls so far, as `{workload: {"tuned": count, "fallback": count}}`."""
     counts: dict[str, dict[str, int]] = {}
-    for outcome, calls in tallies.counted():
+    for outcome, calls in counters.counted():
         counts.setdefault(outcome.subject, {"tuned": 0, "fallback": 0})[outcome.path] += calls
     return counts
 
@@ -195,13 +196,13 @@ def mode(name: str) -> AbstractContextManager[None]:
     return modes.using(modes.named(name))
 
 
-def patch() -> patching.Patch:
+def patch() -> Patch:
     """Route MXNet's and PyTorch's own operators through the dispatcher, in every thread.
 
     It lasts until the end of its `with` block, or until its `undo()`. A framework that is imported
     meanwhile is patched then.
     """
-    return patching.Patch()
+    return Patch()
 
 
 def operator(*, fallback: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -81,6 +81,18 @@ def gpus() -> tuple[Device, ...]:
     return tuple(_query_gpu(driver, index) for index in range(count.value))
 
 
+def require_recent_driver() -> None:
+    """With no driver at all, kernels can still be compiled."""
+    version = ctypes.c_int()
+    if gpus() and not ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version)):
+        major, minor = divmod(version.value // 10, 100)
+        if major < 13:
+            raise TvmopsError(
+                f"CUDA kernels need NVIDIA's driver 580 or later, for CUDA 13, and this one "
+                f"supports CUDA {major}.{minor}"
+            )
+
+
 def find(kind: str, index: int) -> Device:
     """The device behind a framework's name for it."""
     if kind == "cpu":

@@ -3,8 +3,8 @@
 import importlib
 
 import tvmops
-from tvmops import frameworks
-from tvmops.frameworks.framework import Array
+from tvmops import frontends
+from tvmops.frontends.framework import Array
 from tvmops.runtime import modes
 
 __all__: list[str] = []
@@ -21,6 +21,6 @@ def tvm_dot_fallback(a: Array, b: Array, out: Array = None, name: str | None = N
         return tvmops.dot(a, b, out=out)
 
 
-frameworks.load("mxnet")  # the adapter knows how to import MXNet under any NumPy
+frontends.load("mxnet")  # the adapter knows how to import MXNet under any NumPy
 _contrib = importlib.import_module("mxnet.ndarray.contrib")
 vars(_contrib).update(tvm_dot=tvm_dot, tvm_dot_fallback=tvm_dot_fallback)

@@ -25,10 +25,13 @@ class Settings(Struct, frozen=True, omit_defaults=True, gc=False):
 
     threads: int = 0  # on a CPU
     precision: str = ""  # empty for the framework's default
+    #: Which of the framework's operators computes the workload, if not that of its own name.
+    opponent: str = ""
 
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}" if self.threads else ""
-        return ", ".join(filter(None, [threads, self.precision])) or "default settings"
+        opponent = self.opponent and f"in {self.opponent}"
+        return ", ".join(filter(None, [threads, self.precision, opponent])) or "default settings"
 
 
 class Race(Struct, frozen=True, gc=False):

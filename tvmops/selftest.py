@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tvmops import api, frameworks
+from tvmops import api, frontends
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
-from tvmops.frameworks.framework import Array, Framework
+from tvmops.frontends.framework import Array, Framework
 from tvmops.ops import OPERATORS
 from tvmops.parsing import parse_workload
 from tvmops.tuning import arena, verify
@@ -23,9 +23,11 @@ _WORKLOADS = [
 
 def run(framework_name: str, device: Device) -> list[str]:
     """The names of the checks, all of which passed. Kernels run, never the fallback."""
-    framework = frameworks.load(framework_name)
+    framework = frontends.load(framework_name)
     dtype = "float16" if device.kind == "cuda" else "float32"
     checks = {"operators": _operators, "ordering": _ordering, "slices": _slices, "out=": _in_place}
+    if framework.hook:
+        checks["the patch"] = _patched
     with api.mode("tuned"):
         for name, check in checks.items():
             try:
@@ -42,6 +44,20 @@ def _operators(framework: Framework, device: Device, dtype: str) -> None:
             example = OPERATORS[workload.operator].example(workload)
             call = Invocation(framework, workload, device, example)
             verify.check(call.download(call.ours()(*call.arguments)), example)
+
+
+def _patched(framework: Framework, device: Device, dtype: str) -> None:
+    """The framework's own operators, forward and backward."""
+    if not (framework.hook and framework.hook.install()):
+        raise TvmopsError(framework.hook.failure if framework.hook else "")
+    for text in ["dense 200x136 264x136 {} bias", "softmax 33x1001 {} backward"]:
+        workload = parse_workload(text.format(dtype))
+        example = OPERATORS[workload.operator].example(workload)
+        call, before = Invocation(framework, workload, device, example), arena.count_kernel_calls()
+        with api.patch():
+            verify.check(call.download(call.native()(*call.arguments)), example)
+        if arena.count_kernel_calls() == before:
+            raise TvmopsError(f"no kernel ran for '{workload}'")
 
 
 def _ordering(framework: Framework, device: Device, dtype: str) -> None:

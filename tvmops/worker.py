@@ -8,6 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
@@ -94,7 +95,7 @@ class Worker:
             raise TvmopsError("the worker is closed")
         self._connection, theirs = Pipe()
         self._sent: list[Callable[[], object]] = []
-        self._output = os.fdopen(os.memfd_create("tvmops-worker"), errors="replace")
+        self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         inherited = os.environ | {"TVMOPS_RUN": ""} if self._python else child_environment()
         with theirs:
             self._process = subprocess.Popen(

@@ -1,77 +1,132 @@
-"""A transformer encoder of Gluon's layers, and its model zoo's ResNet-50, both hybridized."""
+"""Transformer encoders of Gluon's layers, and its model zoo's ResNet-50."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet.gluon import nn
 
 from tvmops.bench.models import Model, Program
 from tvmops.device import Device
-from tvmops.frameworks.framework import Array
+from tvmops.frontends.framework import Array
+from tvmops.frontends.mxnet.builds import IS_VERSION_1
 
-_IS_LEGACY = mx.__version__.startswith("1.")
-# The base model of Vaswani et al., 2017.
-_LAYERS, _WIDTH, _HEADS, _HIDDEN = 6, 512, 8, 2048
+Step = Callable[[Any, Array], Array]
+
+
+class _Sizes(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+
+
+_BASE = _Sizes(6, 512, 8)  # of Vaswani et al., 2017
+_BERT = _Sizes(12, 768, 12)
+_TINY = _Sizes(4, 64, 4)
+_STATIC = {"static_alloc": True, "static_shape": True}
 
 
 def models(device: Device) -> list[Model]:
-    context = mx.gpu(device.index) if device.kind == "cuda" else mx.cpu()
-    tokens, images = ((32, 512), 64) if device.kind == "cuda" else ((2, 512), 1)
-    return [
-        Model(
-            f"transformer encoder on {tokens[0]}x{tokens[1]} tokens, float32",
-            partial(_program, partial(_encoder, *tokens), (*tokens, _WIDTH), context),
-        ),
+    on_gpu = device.kind == "cuda"
+    context = mx.gpu(device.index) if on_gpu else mx.cpu()
+    (batch, length), images = ((32, 512), 64) if on_gpu else ((2, 512), 1)
+
+    def encoder(name: str, sizes: _Sizes, tokens: tuple[int, int], **options: Any) -> Model:
+        network, shape = partial(_encoder, sizes, *tokens), (*tokens, sizes.width)
+        title = name.format("x".join(map(str, tokens)))
+        return Model(title, partial(_program, network, shape, context, **options))
+
+    resnet = mx.gluon.model_zoo.vision.resnet50_v1
+    found = [
+        encoder("transformer encoder on {} tokens, float32", _BASE, (batch, length), hybrid={}),
         Model(
             f"ResNet-50 at batch {images}, float32",
-            partial(
-                _program, mx.gluon.model_zoo.vision.resnet50_v1, (images, 3, 224, 224), context
-            ),
+            partial(_program, resnet, (images, 3, 224, 224), context, {}),
         ),
+        encoder("eager small encoder on {} tokens, float32", _TINY, (1, 16), hybrid=None),
     ]
+    static = partial(encoder, sizes=_BERT, tokens=(batch, length), hybrid=_STATIC, dtype="float16")
+    name = "static encoder of 12 layers on {} tokens"
+    halves = [static(f"{name}, float16"), static(f"{name}, training step, float16", step=_train)]
+    return found + halves * on_gpu
 
 
-def _program(network: Callable[[], Any], shape: tuple[int, ...], context: Any) -> Program:
-    net, x = network(), mx.nd.random.normal(shape=shape, ctx=context)
-    net.initialize(mx.init.Xavier(), context)
-    net.hybridize()
-    run = partial(net, x if _IS_LEGACY else x.as_np_ndarray())
-    return Program(run, run)
+def _infer(net: Any, x: Array) -> Array:
+    return net(x)
 
 
-def _encoder(batch: int, length: int) -> Any:
+def _train(net: Any, x: Array) -> Array:
+    """Returns the first layer's gradient. At a rate of 0, all steps do the same work."""
+    if not hasattr(net, "trainer"):
+        net.trainer = mx.gluon.Trainer(
+            net.collect_params(), "sgd", {"learning_rate": 0}, kvstore=None
+        )
+    with mx.autograd.record():
+        result = net(x)
+    result.backward(x * 2.0**-6)
+    net.trainer.step(1)
+    return net[0].value.weight.grad()
+
+
+def _program(
+    network: Callable[[], Any],
+    shape: tuple[int, ...],
+    context: Any,
+    hybrid: dict[str, bool] | None,
+    dtype: str = "float32",
+    step: Step = _infer,
+) -> Program:
+    def in_dtype(own: str) -> Callable[[], Array]:
+        """Its weights and its input have the values that they have in `dtype`."""
+        mx.random.seed(0)
+        net, x = network(), mx.nd.random.normal(shape=shape, ctx=context)
+        x = x if IS_VERSION_1 else x.as_np_ndarray()
+        net.initialize(mx.init.Xavier(), context)
+        net(x)
+        for each in (dtype, own):
+            net.cast(each)
+            x = x.astype(each)
+        if hybrid is not None:
+            net.hybridize(**hybrid)
+        return partial(step, net, x)
+
+    run = in_dtype(dtype)
+    return Program(run, run if dtype == "float32" else lambda: in_dtype("float32")())
+
+
+def _encoder(sizes: _Sizes, batch: int, length: int) -> Any:
     net = nn.HybridSequential()
-    net.add(*(_EncoderLayer(batch, length) for _ in range(_LAYERS)))
+    net.add(*(_EncoderLayer(sizes, batch, length) for _ in range(sizes.layers)))
     return net
 
 
 class _EncoderLayer(nn.HybridBlock):  # type: ignore[misc]
-    def __init__(self, batch: int, length: int) -> None:
+    def __init__(self, sizes: _Sizes, batch: int, length: int) -> None:
         super().__init__()
-        self._tokens = batch, length
+        self._sizes, self._tokens = sizes, (batch, length)
         self.query, self.key, self.value, self.mix, self.narrow = (
-            nn.Dense(_WIDTH, flatten=False) for _ in range(5)
+            nn.Dense(sizes.width, flatten=False) for _ in range(5)
         )
-        self.widen = nn.Dense(_HIDDEN, "relu", flatten=False)
+        self.widen = nn.Dense(4 * sizes.width, "relu", flatten=False)
         self.first_norm, self.second_norm = nn.LayerNorm(), nn.LayerNorm()
 
     def _layers(self, front: Any, x: Array) -> Array:
-        (batch, length), depth = self._tokens, _WIDTH // _HEADS
+        (batch, length), (_, width, heads) = self._tokens, self._sizes
+        depth = width // heads
 
         def by_head(array: Array) -> Array:
-            heads = array.reshape((batch, length, _HEADS, depth)).transpose((0, 2, 1, 3))
-            return heads.reshape((batch * _HEADS, length, depth))
+            split = array.reshape((batch, length, heads, depth)).transpose((0, 2, 1, 3))
+            return split.reshape((batch * heads, length, depth))
 
         query, key = by_head(self.query(x) * depth**-0.5), by_head(self.key(x))
         weights = front.softmax(front.batch_dot(query, key, transpose_b=True))
-        heads = front.batch_dot(weights, by_head(self.value(x)))
-        joined = heads.reshape((batch, _HEADS, length, depth)).transpose((0, 2, 1, 3))
-        x = self.first_norm(x + self.mix(joined.reshape((batch, length, _WIDTH))))
+        mixed = front.batch_dot(weights, by_head(self.value(x)))
+        joined = mixed.reshape((batch, heads, length, depth)).transpose((0, 2, 1, 3))
+        x = self.first_norm(x + self.mix(joined.reshape((batch, length, width))))
         return self.second_norm(x + self.narrow(self.widen(x)))
 
-    if _IS_LEGACY:
+    if IS_VERSION_1:
         hybrid_forward = _layers
     else:
 

@@ -10,14 +10,15 @@ from unittest import mock
 
 import numpy as np
 
-from tvmops import api, frameworks, log
+from tvmops import api, frontends, log
 from tvmops.bench import models
 from tvmops.bench.results import ModelRow, ShapeRow
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
-from tvmops.frameworks.framework import Array, Framework
+from tvmops.frontends import dispatch
+from tvmops.frontends.framework import Array, Framework
 from tvmops.records import Race
-from tvmops.runtime import dispatch, modes, policy, tallies
+from tvmops.runtime import counters, modes, policy
 from tvmops.tuning import arena, timing
 from tvmops.workload import Workload
 
@@ -28,7 +29,7 @@ _FLOAT32_DRIFT = 1e-4  # relative, over a whole model
 
 def names(framework_name: str, device: Device) -> dict[str, str]:
     """Each model's name, with the package that it lacks here, if any."""
-    frameworks.load(framework_name)
+    frontends.load(framework_name)
     found = models.of(framework_name, device)
     return {model.name: "" if model.is_installed else model.package for model in found}
 
@@ -36,18 +37,19 @@ def names(framework_name: str, device: Device) -> dict[str, str]:
 def workloads(framework_name: str, name: str, device: Device) -> Counter[str]:
     """What `tvmops run --record` would write for one run of the model."""
     run = _named(framework_name, name, device).build().run
-    tallies.by_outcome.clear()
-    with mock.patch.object(tallies, "is_recording", True), _patched(modes.FALLBACK):
+    counters.reset()
+    with mock.patch.object(counters, "is_recording", True), _patched(modes.FALLBACK):
         dispatch.forget()
         run()
+        counted = counters.counted()
     dispatch.forget()
-    return tallies.wanted(tallies.counted())
+    return counters.wanted(counted)
 
 
 def model_row(
     framework_name: str, name: str, device: Device, seconds: float, with_peers: bool
 ) -> ModelRow:
-    framework, model = frameworks.load(framework_name), _named(framework_name, name, device)
+    framework, model = frontends.load(framework_name), _named(framework_name, name, device)
     framework.tune_itself()
     program, wait = model.build(), framework.waiter(device) or (lambda: None)
     error, native_error, paths = _check(framework, program)
@@ -96,12 +98,12 @@ def _check(framework: Framework, program: models.Program) -> tuple[float, float,
         return framework.to_numpy(flat[:: flat.shape[0] // _COMPARED | 1]).astype(np.float64)
 
     exact, native = values(program.run_exactly()), values(program.run())
-    tallies.by_outcome.clear()
     dispatch.forget()
+    counters.reset()
     with _patched(modes.AUTO):
         ours = values(program.run())
     paths: Counter[str] = Counter()
-    for outcome, calls in tallies.counted():
+    for outcome, calls in counters.counted():
         paths[outcome.path] += calls
     error, native_error = (
         float(f"{np.linalg.norm(each - exact) / np.linalg.norm(exact):.3g}")
@@ -113,7 +115,7 @@ def _check(framework: Framework, program: models.Program) -> tuple[float, float,
 
 
 def _named(framework_name: str, name: str, device: Device) -> models.Model:
-    frameworks.load(framework_name)
+    frontends.load(framework_name)
     return next(model for model in models.of(framework_name, device) if model.name == name)
 
 

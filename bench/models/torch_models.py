@@ -1,4 +1,4 @@
-"""A diffusion decoder, GPT-2 and ResNet-50, each in the memory format that it comes in."""
+"""A diffusion decoder, GPT-2, ResNet-50 and a small MLP, in the memory formats they come in."""
 
 import copy
 import importlib
@@ -44,6 +44,7 @@ def models(device: Device) -> list[Model]:
             f"GPT-2 on {tokens[0]}x{tokens[1]} tokens", _Gpt2, text, half, package="transformers"
         ),
         model(f"ResNet-50 at batch {images}", _resnet50, pictures, half, package="torchvision"),
+        model("small MLP at batch 4", _small_mlp, partial(torch.randn, 4, 64), torch.float32),
     ]
 
 
@@ -118,6 +119,12 @@ class _Gpt2(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.model(tokens).logits
         return logits
+
+
+def _small_mlp() -> nn.Module:
+    """Its time is the host's."""
+    blocks = ([nn.LayerNorm(64), nn.Linear(64, 64), nn.ReLU()] for _ in range(16))
+    return nn.Sequential(*(layer for block in blocks for layer in block))
 
 
 def _resnet50() -> nn.Module:

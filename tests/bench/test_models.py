@@ -5,7 +5,7 @@ import pytest
 
 from tests.cli.test_commands import ON_CPU, run
 from tests.support import make_comparison, make_record
-from tvmops import device, frameworks, log
+from tvmops import device, frontends, log
 from tvmops.bench.models import probes
 from tvmops.bench.models import runner as models
 from tvmops.parsing import parse_workload
@@ -14,7 +14,7 @@ from tvmops.tuning import arena, timing
 
 @pytest.mark.parametrize("framework", ["mxnet", "torch"])
 def test_the_models_suite_compares_and_times_whole_programs(framework, monkeypatch):
-    if framework not in frameworks.installed():
+    if framework not in frontends.installed():
         pytest.skip("it is not installed")
     monkeypatch.setattr(
         timing, "interleave", lambda samplers, _: {k: [v()] * 2 for k, v in samplers.items()}

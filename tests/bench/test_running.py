@@ -11,7 +11,7 @@ import pytest
 
 from tests.cli.test_commands import ON_CPU, run
 from tests.support import start_python
-from tvmops import frameworks
+from tvmops import frontends
 from tvmops.bench import files, runner
 from tvmops.bench.suites import SUITES
 from tvmops.ops import OPERATORS
@@ -19,7 +19,7 @@ from tvmops.parsing import parse_workload
 
 SOFTMAX, ADD = "softmax 8x64 float16", "add 64 64 float16"
 needs_rivals = pytest.mark.skipif(
-    not {"mxnet", "torch"} <= set(frameworks.installed()), reason="needs MXNet and PyTorch"
+    not {"mxnet", "torch"} <= set(frontends.installed()), reason="needs MXNet and PyTorch"
 )
 
 

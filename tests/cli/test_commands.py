@@ -9,10 +9,10 @@ from click.testing import CliRunner
 
 import tvmops
 from tests.support import log_a_race
-from tvmops import device, frameworks, log
+from tvmops import device, frontends, log
 from tvmops.bench import runner
 from tvmops.cli import main
-from tvmops.runtime import dispatch
+from tvmops.frontends import dispatch
 
 A = np.ones((16, 16), np.float32)
 ON_CPU = "--target llvm --framework numpy"
@@ -97,7 +97,7 @@ def test_tune_then_explain_logs_and_bench(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("framework", ["torch", "mxnet"])
 def test_a_training_step_is_tuned_and_benchmarked(tmp_path, monkeypatch, framework):
-    if framework not in frameworks.installed():
+    if framework not in frontends.installed():
         pytest.skip("it is not installed")
     monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.1)
     forward = "groupnorm 2x8x9x9 float32 num_groups=4 channels_last activation=silu"
@@ -138,9 +138,9 @@ def test_after_build_no_call_compiles(caplog):
 
 def test_doctor_runs_kernels_through_every_framework():
     output = run("doctor")
-    for name in frameworks.installed():
+    for name in frontends.installed():
         assert f"ok      {name} on cpu:0" in output
-    assert output.count("passed operators, ordering") >= len(frameworks.installed())
+    assert output.count("passed operators, ordering") >= len(frontends.installed())
 
 
 def test_doctor_fails_without_a_compiler(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import tvmops
 from tests import references
 from tests.references import assert_close
 from tests.support import Front, calls, densified, log_a_call, needs_strides, outline, sparsified
-from tvmops import frameworks
+from tvmops import frontends
 
 SHAPE = (2, 8, 6, 8)
 #: Each operator's arguments after x. "x" stands for x again.
@@ -214,7 +214,7 @@ def test_wrong_arguments_are_named(front, mode):
 
 
 def test_mixed_frameworks_are_named(front):
-    for name in {"numpy", "torch", "mxnet"} & set(frameworks.installed()) - {front.framework.name}:
+    for name in {"numpy", "torch", "mxnet"} & set(frontends.installed()) - {front.framework.name}:
         with pytest.raises(TypeError, match=r"one kind of array, but x is .*, gamma is"):
             tvmops.layernorm(front.random(3, 3), Front(name).random(3))
 

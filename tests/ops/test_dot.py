@@ -17,7 +17,7 @@ from tests.support import (
     outline,
     with_default_kernel,
 )
-from tvmops import frameworks
+from tvmops import frontends
 from tvmops.errors import TvmopsError
 
 both_paths = pytest.mark.parametrize("mode", ["tuned", "fallback"])
@@ -227,9 +227,9 @@ def test_mismatches_are_named(front, mode):
 def test_mixed_frameworks_are_named(front):
     a = front.random(3, 3)
     tvmops.dot(a, a)
-    for name in {"numpy", "torch", "mxnet"} & set(frameworks.installed()) - {front.name}:
+    for name in {"numpy", "torch", "mxnet"} & set(frontends.installed()) - {front.name}:
         stranger = Front(name).random(3, 3)
-        flavour = frameworks.load(name).flavour(stranger)
+        flavour = frontends.load(name).flavour(stranger)
         with pytest.raises(TypeError, match=f"one kind of array, but a is .*, b is {flavour}"):
             tvmops.dot(a, stranger)
 

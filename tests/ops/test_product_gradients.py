@@ -107,8 +107,10 @@ def test_a_backward_pass_in_other_surroundings_than_its_forward(front, surroundi
     counter = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode(display=False)
     with torch.autocast(front.device.kind) if surrounding == "autocast" else counter:
         result.backward(step.dy)
-    for name, exact in step.exact().items():
-        assert_close(step.gradient(name), exact, "float32", 5e-5)
+    for name, exact in step.exact().items():  # autocast casts the products of any backward pass
+        assert_close(
+            step.gradient(name), exact, "float32", 0.05 if surrounding == "autocast" else 5e-5
+        )
 
 
 @both_layers
@@ -126,11 +128,11 @@ def test_second_derivatives(front, case):
 
 
 @both_layers
-def test_auto_trains_through_a_kernel_whose_gain_pays_for_the_node(front, case):
+def test_auto_trains_through_a_kernel_that_has_won(front, case):
     needs(front, "torch")
     step = step_of(front, case).watch()
     bare = step.options | {"activation": None}
-    for speedup, path in [(2, "fallback"), (50, "tuned")]:
+    for speedup, path in [(1, "fallback"), (2, "tuned")]:
         log_a_call(step.function, step.arrays.values(), bare, waited=speedup)
         assert tvmops.explain(step.function, **step.arrays, **step.options).path == path
     step.forward().backward(step.dy)

@@ -19,7 +19,7 @@ from tests.support import (
     sparsified,
     with_default_kernel,
 )
-from tvmops import frameworks
+from tvmops import frontends
 
 #: Each operator's arrays and options, for the tests that vary something else.
 CALLS = {
@@ -273,7 +273,7 @@ def test_mixed_dtypes_and_frameworks_are_named(front, name):
     check(front, name, arrays)  # a known signature must not let a near miss through
     with pytest.raises(TypeError, match=r"is float32, .* is float16"):
         check(front, name, [first, front.random(*second.shape, dtype="float16"), *arrays[2:]])
-    for other in set(frameworks.installed()) - {front.framework.name}:
+    for other in set(frontends.installed()) - {front.framework.name}:
         stranger = Front(other).random(*second.shape)
         with pytest.raises(
             TypeError, match=f"but .* is {Front(other).framework.flavour(stranger)}"

@@ -1,22 +1,23 @@
-"""MXNet's own functions and Gluon's blocks under `tvmops.patch`."""
+"""MXNet's own functions under `tvmops.patch`."""
 
 import contextlib
-import json
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import tvmops
 from tests.support import Front, calls, log_a_call, run_script
-from tvmops import frameworks
-from tvmops.runtime import tallies
+from tvmops import frontends, log
+from tvmops.frontends import dispatch
 
-if "mxnet" not in frameworks.installed():
+if "mxnet" not in frontends.installed():
     pytest.skip("MXNet is not installed", allow_module_level=True)
-frameworks.load("mxnet")
+frontends.load("mxnet")
 
 import mxnet as mx  # noqa: E402
-from mxnet.gluon import nn  # noqa: E402
+
+from tvmops.frontends.mxnet import builds  # noqa: E402
 
 IS_LEGACY = mx.__version__.startswith("1.")
 nd, npx = mx.nd, mx.npx
@@ -45,6 +46,9 @@ LEGACY = [
     (lambda x: x.softmax(), [(5, 7)], "softmax 5x7"),
     (lambda x, g, b: nd.LayerNorm(x, g, b, 0, 0.5), [(5, 7), (5,), (5,)], "layernorm 5x7"),
     (lambda x, g, b: nd.GroupNorm(x, g, b, 4), [IMAGE, AFFINE, AFFINE], "groupnorm 2x8x6x6"),
+    (lambda a, b: a + b, [(5, 7), (5, 7)], "add 35 35"),
+    (lambda a, b: nd.elemwise_mul(a, b), [(5, 7), (5, 7)], "mul 35 35"),
+    (lambda a, b: a * b, [(5, 7), (1, 7)], "mul 5x7 1x7"),
 ]
 NUMPY_LIKE = [
     (lambda a, b: mx.np.dot(a, b), [(2, 5, 7), (7, 3)], "dot 10x7 7x3"),
@@ -56,7 +60,9 @@ NUMPY_LIKE = [
     (lambda x, w: npx.convolution(x, w, no_bias=True, **CONV), [IMAGE, FILTERS], "conv2d 2x8x6x6"),
     (lambda x: npx.softmax(x, axis=1), [(3, 5, 7)], "softmax 3x5x7"),
     (lambda x, g, b: npx.layer_norm(x, g, b, -1, 0.1), [(5, 7), (7,), (7,)], "layernorm 5x7"),
-    *[(lambda x, g, b: npx.group_norm(x / 50, g, b, 4), [IMAGE, (8,), (8,)], "groupnorm")]
+    (lambda a, b: a + b, [(5, 7), (7,)], "add 5x7 1x7"),
+    (lambda a, b: a * b, [(5, 7), (5, 7)], "mul 35 35"),
+    *[(lambda x, g, b: npx.group_norm(x * 0.02, g, b, 4), [IMAGE, (8,), (8,)], "groupnorm")]
     * (not IS_LEGACY),
 ]
 
@@ -68,34 +74,151 @@ def assert_same(ours, theirs, tolerance=1e-4):
 
 @contextlib.contextmanager
 def patched(mode="tuned"):
-    with tvmops.patch(), tvmops.mode(mode):
+    with contextlib.ExitStack() as stack:
+        if mode:
+            stack.enter_context(tvmops.patch())
+            stack.enter_context(tvmops.mode(mode))
         yield
 
 
-@pytest.mark.parametrize(
+every_call = pytest.mark.parametrize(
     ("name", "function", "shapes", "workload"),
     [*(("mxnet", *case) for case in LEGACY), *(("mxnet.np", *case) for case in NUMPY_LIKE)],
 )
-def test_a_kernel_gives_mxnets_result_and_gradients(name, function, shapes, workload):
-    front = Front(name)
 
-    def step():
-        arrays = [front.random(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-        for array in arrays:
-            array.attach_grad()
-        with mx.autograd.record():
-            result = function(*arrays)
-        result.backward(front.random(*result.shape, seed=9))
-        return function(*arrays), result, *(array.grad for array in arrays)
 
+def train(front, function, shapes, forward=None, backward=None, request="write", dtype="float32"):
+    """The result and the gradients. Each pass is patched in its mode, or with None not at all."""
+    arrays = [front.random(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
+    for array in arrays:
+        array.attach_grad(request)
+        array.grad[:] = 1
+    with patched(forward), mx.autograd.record():
+        result = function(*arrays)
+    dy = front.random(*result.shape, seed=9, dtype=dtype)
+    with patched(backward):
+        result.backward(dy)
+    return result, *(array.grad for array in arrays)
+
+
+def assert_all_same(ours, theirs, kind):
+    for own, other in zip(ours, theirs, strict=True):
+        assert_same(own, other, 1e-3 if kind == "cpu" else 3e-2)  # MXNet's may be TF32
+
+
+@every_call
+@pytest.mark.parametrize("backward", ["tuned", None])
+@pytest.mark.parametrize("forward", ["tuned", None])
+def test_either_forward_pass_goes_with_either_backward_pass(
+    kind, name, function, shapes, workload, forward, backward
+):
+    front = Front(name, kind)
+    assert front.framework.hook.install()
     with front.scope():
-        with patched():
-            ours = step()
-            nd.waitall()
-        for each, theirs in zip(ours, step(), strict=True):
-            assert_same(each, theirs, 1e-3)
+        ours = train(front, function, shapes, forward, backward)
+        assert_all_same(ours, train(front, function, shapes), kind)
+    has_backward = not workload.startswith(("conv2d", "add", "mul"))
     assert calls("fallback") == 0
-    assert sum(v["tuned"] for k, v in tvmops.stats().items() if k.startswith(workload)) >= 2
+    assert (calls("tuned") > bool(forward)) == bool(backward and has_backward)
+    assert not forward or any(each.startswith(workload) for each in tvmops.stats())
+
+
+@every_call
+def test_a_gradient_is_added_to_its_array(kind, name, function, shapes, workload):
+    front = Front(name, kind)
+    with front.scope():
+        _, *ours = train(front, function, shapes, "tuned", "tuned", "add")
+        _, *theirs = train(front, function, shapes)
+    if not workload.startswith(("conv2d", "add", "mul")):
+        assert_all_same(ours, [each + 1 for each in theirs], kind)
+    assert calls("fallback") == 0
+
+
+@pytest.mark.gpu
+@every_call
+@pytest.mark.parametrize("kind", ["cuda"], indirect=True)
+@pytest.mark.parametrize("passes", [("tuned", "tuned"), ("tuned", None), (None, "tuned")])
+def test_half_precision_on_a_gpu(kind, name, function, shapes, workload, passes):
+    front = Front(name, kind)
+    with front.scope():
+        ours = train(front, function, shapes, *passes, dtype="float16")
+        for own, exact in zip(ours, train(front, function, shapes), strict=True):
+            assert np.linalg.norm(own.asnumpy() - exact.asnumpy()) < 0.02 * np.linalg.norm(
+                exact.asnumpy()
+            )
+    assert calls("fallback") == 0
+
+
+@pytest.mark.parametrize("passes", [("tuned", None), (None, "tuned")])
+def test_a_layernorm_that_onednn_would_take_saves_what_onednn_does(passes):
+    front, shapes = Front("mxnet"), [(1024, 1024), (1024,), (1024,)]
+
+    def layer(x, gamma, beta):
+        return nd.LayerNorm(x * 3, gamma, beta, eps=0.5)
+
+    assert front.framework.hook.install()
+    assert_all_same(train(front, layer, shapes, *passes), train(front, layer, shapes), "cpu")
+    assert calls("tuned") == 1
+
+
+def test_a_result_may_overwrite_its_input_or_begin_off_alignment(kind):
+    front = Front("mxnet", kind)
+    store, gamma = front.random(1 + 32 * 32), front.random(32)
+    for function in (
+        nd.softmax,
+        lambda x, **out: nd.dot(x, x, **out),
+        lambda x, **out: nd.LayerNorm(x, gamma, gamma, **out),
+    ):
+        for x in (store.copy()[:-1].reshape(32, 32), store.copy()[1:].reshape(32, 32)):
+            expected = function(x)
+            with patched():
+                assert_same(function(x, out=x), expected)
+    assert (calls("tuned"), calls("fallback")) == (6, 0)
+
+
+def test_each_gradient_of_a_layer_goes_by_its_own_opponent(kind):
+    front, shapes = Front("mxnet", kind), [(5, 7), (3, 7), (3,)]
+
+    def layer(x, weight, bias):
+        return nd.FullyConnected(x * 1, weight, bias, num_hidden=3)
+
+    record = log_a_call(tvmops.dot, (front.random(5, 3), front.random(3, 7)), {})
+    train(front, layer, shapes, "auto", "auto")
+    assert calls("tuned") == 0
+    (won,) = record.comparisons
+    against = replace(won, settings=replace(won.settings, opponent="FullyConnected's gradient"))
+    log.append(log.path_for(front.device), [replace(record, comparisons=(against,))])
+    dispatch.forget()
+    assert_all_same(train(front, layer, shapes, "auto", "auto"), train(front, layer, shapes), kind)
+    assert calls("tuned") == tvmops.stats()["dot 5x3 3x7 float32"]["tuned"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["cuda"], indirect=True)
+def test_a_win_over_nd_dot_says_nothing_of_tf32(kind):
+    a = Front("mxnet", kind).random(64, 64)
+    log_a_call(tvmops.dot, (a, a), {})
+    with patched("auto"):
+        nd.dot(a, a), mx.np.dot(a.as_np_ndarray(), a.as_np_ndarray())
+    tvmops.dot(a.as_np_ndarray(), a.as_np_ndarray())
+    assert (calls("tuned"), calls("fallback")) == (1, 2)
+
+
+def test_auto_runs_the_kernel_for_a_product_that_mxnet_lacks():
+    a = nd.ones((4, 4096), dtype="float16")
+    with patched("auto"):
+        assert (nd.dot(a, a, transpose_b=True).asnumpy() == 4096).all()
+    assert (calls("tuned"), calls("fallback")) == (1, 0)
+
+
+def test_a_call_keeps_the_mode_that_it_was_made_in():
+    """The engine gets to it only after the block has ended."""
+    a = nd.ones((600, 600))
+    for _ in range(20):
+        late = nd.dot(a, a)
+    with patched():
+        nd.softmax(late)
+    assert tvmops.stats() == {"softmax 600x600 float32": {"tuned": 1, "fallback": 0}}
 
 
 @pytest.mark.parametrize(
@@ -103,10 +226,8 @@ def test_a_kernel_gives_mxnets_result_and_gradients(name, function, shapes, work
     [
         lambda a: nd.dot(a.astype("float64"), a.astype("float64")),
         lambda a: nd.dot(a.tostype("csr"), a),
-        lambda a: nd.dot(a, a, out=nd.empty((4, 4))),
         lambda a: nd.softmax(a, nd.array([1, 2, 3, 4], dtype="int32"), use_length=True),
         lambda a: nd.softmax(a, dtype="float64"),
-        lambda a: nd.LayerNorm(a, a[0], a[1], output_mean_var=True)[1],
         lambda a: nd.Convolution(*[a.reshape(4, 1, 4)] * 2, None, (4,), num_filter=4, no_bias=1),
         lambda a: mx.np.dot(a.as_np_ndarray(), a.reshape(1, 4, 4).as_np_ndarray()),
         lambda a: a.reshape(1, 4, 4).as_np_ndarray() @ nd.stack(a, a).as_np_ndarray(),
@@ -139,17 +260,19 @@ def test_a_wrong_call_gets_mxnets_own_error(function):
     assert calls("tuned") == 0
 
 
-def test_a_fallback_is_counted_once_and_undoing_leaves_no_trace():
+def test_a_fallback_is_counted_once_and_no_name_is_replaced():
     a, before = nd.ones((4, 4)), [nd.dot, npx.softmax, mx.np.matmul, mx.library.load]
     with tvmops.patch():
         tvmops.dot(a, a)
         nd.dot(a, a)
         mx.np.dot(a.as_np_ndarray(), a.as_np_ndarray())
+        after = [nd.dot, npx.softmax, mx.np.matmul, mx.library.load]
+    nd.dot(a, a)
     assert tvmops.stats() == {"dot 4x4 4x4 float32": {"tuned": 0, "fallback": 3}}
-    after = [nd.dot, npx.softmax, mx.np.matmul, mx.library.load]
     assert list(map(id, after)) == list(map(id, before))
 
 
+@pytest.mark.skipif(not builds.HAS_ONEDNN, reason="this MXNet has no oneDNN")
 def test_auto_leaves_a_cpus_convolution_in_onednns_layouts():
     x, w = nd.ones(IMAGE), nd.ones(FILTERS)
     log_a_call(tvmops.conv2d, (x, w), {}, queued=50, waited=50)
@@ -160,118 +283,19 @@ def test_auto_leaves_a_cpus_convolution_in_onednns_layouts():
     assert calls("tuned") == 1
 
 
-class Net(nn.HybridBlock):
-    """It has a branch, a shared layer, running statistics and two results."""
-
-    def __init__(self):
-        super().__init__()
-        self.conv, self.batch = nn.Conv2D(8, 3, padding=1), nn.BatchNorm()
-        self.groups, self.norm = nn.GroupNorm(2), nn.LayerNorm()
-        self.dense, self.head = nn.Dense(8, flatten=False), nn.Dense(6)
-
-    def _layers(self, front, x):
-        image = self.batch(self.conv(x))
-        image = front.relu(self.groups(image)) + image
-        tokens = self.norm(self.dense(self.dense(image.reshape((-1, 8, 8)))))
-        weights = front.softmax(front.batch_dot(tokens, tokens, transpose_b=True) / 4)
-        return self.head(front.batch_dot(weights, tokens)), weights
-
-    if IS_LEGACY:
-        hybrid_forward = _layers
-    else:
-
-        def forward(self, x):
-            return self._layers(npx, x)
-
-
-def new_net(hybrid=None, rows=6):
-    mx.random.seed(0)
-    net, front = Net(), Front("mxnet" if IS_LEGACY else "mxnet.np")
-    net.initialize(mx.init.Xavier())
-    x = front.random(rows, 4, 2, 4)
-    net(x)
-    if hybrid is not None:
-        net.hybridize(**hybrid)
-    return net, x
-
-
-HYBRID = [{}, {"static_alloc": True, "static_shape": True}]
-
-
-@pytest.mark.parametrize("hybrid", [None, *HYBRID])
-def test_training_follows_the_same_losses(hybrid):
-    def losses(net, x):
-        trainer = mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.02})
-        labels = nd.arange(6) if IS_LEGACY else mx.np.arange(6)
-        for _ in range(50):
-            with mx.autograd.record():
-                loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()(net(x)[0], labels)
-            loss.backward()
-            trainer.step(6)
-            yield float(loss.asnumpy().mean())
-        yield float(abs(net(x)[0].asnumpy()).mean())  # with the running statistics
-
-    theirs, arguments = list(losses(*new_net(hybrid))), new_net(hybrid)
-    with patched():
-        ours = list(losses(*arguments))
-    assert ours == pytest.approx(theirs, rel=2e-3)
-    assert ours[-2] < ours[0] / 4
-    assert calls("fallback") == 0
-    assert tvmops.stats()["softmax 48x8 float32 backward"]["tuned"] == 50
-
-
-@pytest.mark.parametrize("hybrid", HYBRID)
-def test_a_hybridized_block_at_a_second_shape_and_exported(hybrid, tmp_path):
-    net, x = new_net(hybrid)
-    expected = [*net(x), *net(x[:2])]
-    with patched():
-        for ours, theirs in zip([*net(x), *net(x[:2])], expected, strict=True):
-            assert_same(ours, theirs)
-        net.export(str(tmp_path / "net"))
-    assert (calls("tuned"), calls("fallback")) == (18, 0)
-    net.export(str(tmp_path / "plain"))
-    exported = (tmp_path / "net-symbol.json").read_text()
-    assert exported == (tmp_path / "plain-symbol.json").read_text()
-    assert "LayerNorm" in {node["op"] for node in json.loads(exported)["nodes"]}
-    files = str(tmp_path / "net-symbol.json"), ["data"], str(tmp_path / "net-0000.params")
-    with patched():
-        assert_same(mx.gluon.SymbolBlock.imports(*files)(x)[0], expected[0])
-    assert calls("tuned") == 27
-
-
-@pytest.mark.parametrize(("speedup", "path"), [(50, "tuned"), (2, "fallback")])
-def test_auto_cuts_a_graph_only_where_the_log_repays_it(speedup, path):
-    net, x = new_net({})
-    expected = net(x)[0]
-    with tvmops.patch():
-        net(x)
-        log_a_call(tvmops.softmax, (nd.ones((48, 8)),), {}, waited=speedup)
-        assert_same(net(x)[0], expected)
-    assert tvmops.stats()["softmax 48x8 float32"][path] == (1 if path == "tuned" else 2)
-    assert calls("tuned") + calls("fallback") == 18
-
-
-@pytest.mark.skipif(not IS_LEGACY, reason="MXNet 2 hashes its blocks")
-def test_a_block_need_not_be_hashable(monkeypatch):
-    net, x = new_net({})
-    expected = net(x)[0]
-    monkeypatch.setattr(Net, "__hash__", None)
-    with patched():
-        assert_same(net(x)[0], expected)
-
-
-def test_a_static_block_on_a_gpu_stays_whole(monkeypatch):
-    net, x = new_net(HYBRID[1])
-    log_a_call(tvmops.softmax, (nd.ones((48, 8)),), {}, waited=50)
-    net(x)
-    monkeypatch.setattr("tvmops.patching.gluon._CAPTURING_DEVICE", "cpu")
-    with tvmops.patch():
-        net(x)
-        assert calls("tuned") == 0
-        assert any("CUDA graph" in outcome.reason for outcome, _ in tallies.counted())
-        with tvmops.mode("tuned"):
-            net(x)
-    assert calls("tuned") == 9
+@pytest.mark.skipif(not builds.HAS_ONEDNN, reason="this MXNet has no oneDNN")
+@pytest.mark.parametrize(("mode", "path"), [("auto", "fallback"), ("tuned", "tuned")])
+def test_adding_to_an_array_in_onednns_layout(mode, path):
+    x, w = Front("mxnet").random(2, 16, 8, 8), Front("mxnet").random(16, 16, 3, 3)
+    log_a_call(tvmops.add, (x, x), {})
+    ours, theirs = (
+        nd.Convolution(x, w, kernel=(3, 3), pad=(1, 1), num_filter=16, no_bias=True)
+        for _ in range(2)
+    )
+    with patched(mode):
+        nd.elemwise_add(ours, x, out=ours)
+    assert_same(ours, theirs + x)
+    assert calls(path) == 1
 
 
 @pytest.mark.skipif(not IS_LEGACY, reason="amp.init for bfloat16 fails in 2.0.0b1")
@@ -279,12 +303,13 @@ def test_amp_still_casts_after_the_patch_is_undone():
     run_script("""
         import tvmops, tvmops.mxnet, mxnet as mx
         from mxnet.contrib import amp
-        a, b = mx.nd.ones((4, 4)), mx.nd.ones(4)
+        from tests.support import Front
+        a, narrow = mx.nd.ones((4, 4)), Front("mxnet").array([1.0], "bfloat16")
         with tvmops.patch(), tvmops.mode("tuned"):
             amp.init("bfloat16")
-            assert "bfloat16" in str(mx.nd.FullyConnected(a, a, b, num_hidden=4).dtype)
+            assert mx.nd.exp(narrow).dtype == a.dtype
             mx.nd.softmax(a).wait_to_read()
-        assert "bfloat16" in str(mx.nd.FullyConnected(a, a, b, num_hidden=4).dtype)
+        assert mx.nd.exp(narrow).dtype == a.dtype
         mx.nd.softmax(a).wait_to_read()
         assert tvmops.stats()["softmax 4x4 float32"] == {"tuned": 1, "fallback": 0}
     """)

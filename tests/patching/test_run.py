@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tvmops import device, frameworks, parsing
+from tvmops import device, frontends, parsing
 from tvmops.worker import child_environment
 
 MANUAL = Path(__file__).parents[2] / "docs" / "programs.md"
@@ -45,7 +45,7 @@ def recorded(name="shapes.txt"):
 
 @pytest.mark.parametrize("framework", ["torch", "mxnet"])
 def test_the_manuals_example_is_recorded_tuned_and_run(framework):
-    if framework not in frameworks.installed():
+    if framework not in frontends.installed():
         pytest.skip("it is not installed")
     if framework == "torch" and device.gpus():
         pytest.skip("the tuner's own tests cover GPUs")
@@ -109,6 +109,17 @@ def test_wrong_usage_runs_nothing(command, cause):
     assert (done.stdout, Path("script.py").read_text()) == ("", "print('ran')")
 
 
+def test_mxnets_old_operator_needs_no_import():
+    if "mxnet" not in frontends.installed():
+        pytest.skip("it is not installed")
+    write(
+        "from mxnet import nd; a = nd.ones(2); print(nd.contrib.tvm_dot(a, a).asscalar())"
+    )
+    done = tvmops("run script.py")
+    assert done.stdout == "2.0\n"
+    assert "0 of 1 calls ran tuned" in done.stderr
+
+
 def test_the_users_own_sitecustomize_still_runs(tmp_path):
     (tmp_path / "own").mkdir()
     write("NAME = 'own'", "own/sitecustomize.py")
@@ -143,7 +154,8 @@ def test_recording_counts_backward_passes_and_children_but_no_hopeless_call():
         "dense 5x4 6x4 float32 bias": 2,
         "dot 5x6 5x4 float32 transpose_a": 2,
         "sum 5x6 float32 axis=0": 2,
+        "layernorm 5x6 float32": 2,
         "layernorm 5x6 float32 backward": 2,
     }
     assert "there are no kernels for float64" in errors
-    assert "the kernel needs contiguous arrays" in errors
+    assert "the kernel needs arrays whose rows" in errors

@@ -40,16 +40,22 @@ SERVED = [
     (lambda a, b: torch.matmul(a, b.mT), [(2, 3, 5, 7)] * 2, "batch_dot 6x5x7 6x5x7"),
     (lambda a, b: torch.bmm(a, b), [(2, 5, 7), (2, 7, 3)], "batch_dot 2x5x7 2x7x3"),
     (lambda a, b: a.bmm(b[:, ::2]), [(2, 5, 7), (2, 14, 3)], "batch_dot 2x5x7 2x7x3"),
+    (lambda a, b: a @ b, [(2, 1, 5, 7), (3, 7, 3)], "batch_dot 6x5x7 6x7x3"),
+    (lambda a, b: a[:, 1:8] @ b[:, :7].T, [(5, 16), (3, 9)], "dot 5x7 3x7 float32 transpose_b"),
+    (lambda a: a.transpose(0, 1) @ a.permute(1, 2, 0), [(5, 3, 8)], "batch_dot 3x5x8 3x5x8"),
+    (lambda a, b: a @ b[:, 2], [(5, 7), (7, 4)], "dot 5x7 7x1"),
     (lambda c, a, b: torch.addmm(c, a, b), [(3,), (5, 7), (7, 3)], "addmm 5x7 7x3"),
     (lambda c, a, b: c.addmm(a, b.T, beta=1.0), [(3,), (5, 7), (3, 7)], "dense 5x7 3x7"),
     (lambda x, w, b: F.linear(x, w, bias=b), [(2, 5, 7), (3, 7), (3,)], "dense 10x7 3x7"),
-    (lambda x, w: F.linear(x, w), [(7,), (3, 7)], "dense 1x7 3x7"),
+    (lambda x, w: F.linear(x, w), [(7,), (3, 7)], "dot 1x7 3x7 float32 transpose_b"),
     (lambda x, w, b: F.conv2d(x, w, b, [2, 1], 1), [IMAGE, FILTERS, (8,)], "conv2d 2x8x6x6"),
     (lambda x, w: torch.conv2d(x, w, padding="same"), [IMAGE, FILTERS], "conv2d 2x8x6x6"),
     (lambda x, w: F.conv2d(last(x), w, padding="valid"), [IMAGE, FILTERS], "conv2d 2x8x6x6"),
     (lambda x, w: F.conv2d(x, last(w), dilation=2), [IMAGE, FILTERS], "conv2d 2x8x6x6"),
     (lambda x, w: F.conv2d(last(x)[:, :4], w), [IMAGE, (8, 4, 1, 1)], "conv2d 2x4x6x6"),
     (lambda x, w: F.conv2d(last(x), w, groups=8), [IMAGE, (8, 1, 3, 3)], "conv2d 2x8x6x6"),
+    (lambda x, w: F.conv2d(x[0], w), [IMAGE, FILTERS], "conv2d 1x8x6x6"),
+    (lambda x, w: F.conv2d(last(x), last(w)), [(2, 1, 6, 6), (8, 1, 3, 3)], "conv2d 2x1x6x6"),
     (lambda x: torch.softmax(x, dim=1), [(3, 5, 7)], "softmax 3x5x7"),
     (lambda x: x.T.softmax(-1, torch.float32), [(5, 7)], "softmax 7x5"),
     (lambda x: x.T.softmax(-1), [(7, 1)], "softmax 1x7"),
@@ -83,25 +89,18 @@ def test_a_kernel_gives_pytorchs_result_strides_and_gradients(front, function, s
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (lambda a, b: a @ b, [(2, 1, 5, 7), (3, 7, 3)]),
-        (lambda a, b: a @ b, [(5, 7), (2, 7, 3)]),
         (lambda a: a.double() @ a.double(), [(5, 5)]),
         (lambda a: (a * 1j).mm(a * 1j), [(5, 5)]),
         (lambda a, b: a @ b, [(5, 0), (0, 3)]),
-        (lambda a: torch.mm(a.to_sparse(), a), [(5, 5)]),
-        (lambda a: F.linear(a, a.to_sparse_csr()), [(5, 5)]),
         (lambda a: torch.mm(a, a, out=a.new_empty(0)), [(5, 5)]),
         (lambda a: torch.addmm(a, a, a), [(5, 5)]),
         (lambda a: torch.addmm(a[0, :1], a, a), [(5, 5)]),
         (lambda a: torch.addmm(a[0], a, a, alpha=2), [(5, 5)]),
-        (lambda a: F.linear(a, a[0]), [(5, 5)]),
-        (lambda x, w: F.conv2d(x[0], w), [IMAGE, FILTERS]),
-        (lambda x, w: F.conv2d(x, w, padding="same"), [IMAGE, (8, 8, 2, 2)]),
-        (lambda x, w: F.conv2d(last(x), last(w)), [(2, 1, 6, 6), (8, 1, 3, 3)]),
+        (lambda a: torch.mm(a, a, out=torch.empty_like(a).T), [(5, 5)]),
+        (lambda x, w: F.conv_transpose2d(x, w), [IMAGE, FILTERS]),
+        (lambda x, w: F.conv1d(x[0], w[:, :6, 0]), [IMAGE, FILTERS]),
         (lambda x: x.softmax(0, torch.float64), [(5, 5)]),
         (lambda x: x.sum().softmax(0), [(5, 5)]),
-        (lambda x: torch.vmap(torch.mm)(x, x), [(2, 5, 5)]),
-        (lambda x: torch.nested.nested_tensor([x, x[1:]]).softmax(-1).unbind()[1], [(5, 5)]),
     ],
 )
 def test_anything_else_passes_through(front, function, shapes):
@@ -136,11 +135,72 @@ def test_a_wrong_call_gets_pytorchs_own_error(function):
     assert str(ours.value) == str(theirs.value)
 
 
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.mm, [(5, 7), (7, 3)]),
+        (torch.bmm, [(2, 5, 7), (2, 7, 3)]),
+        (torch.addmm, [(3,), (5, 7), (7, 3)]),
+        (lambda x, **out: torch._softmax(x, 1, False, **out), [(5, 7)]),
+    ],
+)
+def test_a_kernel_writes_to_out(front, function, shapes):
+    arrays = [front.random(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    theirs = function(*arrays)
+    out = theirs.new_full([theirs.numel() + 1], torch.nan)[1:].view(theirs.shape)  # misaligned
+    with tvmops.patch(), tvmops.mode("tuned"):
+        assert function(*arrays, out=out) is out
+    assert_same(out, theirs)
+    assert (calls("tuned"), calls("fallback")) == (1, 0)
+
+
+@pytest.mark.parametrize("backward", ["tuned", "fallback"])
+@pytest.mark.parametrize("forward", ["tuned", "fallback"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_either_forward_pass_goes_with_either_backward_pass(
+    net_and_input, dtype, forward, backward
+):
+    net, x = (each.to(getattr(torch, dtype)) for each in net_and_input)
+    theirs = torch.autograd.grad(net(x).square().sum(), list(net.parameters()))
+    with tvmops.patch():
+        with tvmops.mode(forward):
+            loss = net(x).square().sum()
+        assert (calls("tuned") > 0) == (forward == "tuned")
+        with tvmops.mode(backward):
+            ours = torch.autograd.grad(loss, list(net.parameters()))
+    assert [paths[backward] for name, paths in tvmops.stats().items() if "backward" in name] == [
+        1
+    ] * 3
+    for own, other in zip(ours, theirs, strict=True):
+        assert (own - other).norm() <= (1e-4 if dtype == "float32" else 0.1) * (other.norm() + 0.01)
+
+
+def test_padded_rows_are_not_copied_and_go_by_the_plain_record(front):
+    a, b = front.random(64, 80, dtype="bfloat16")[:, :64], front.random(64, 64, dtype="bfloat16")
+    log_a_call(tvmops.dot, (b, b), {})
+    with tvmops.patch():
+        a @ b
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            ours = a @ b
+    assert "aten::copy_" not in [event.name for event in profile.events()]
+    assert (calls("tuned"), calls("fallback")) == (2, 0)
+    assert_same(ours, a @ b, tolerance=0.02)
+
+
+def test_a_layer_without_a_bias_shares_the_record_of_dense(front):
+    x, weight = front.random(5, 7), front.random(3, 7)
+    log_a_call(tvmops.dense, (x, weight), {})
+    with tvmops.patch():
+        F.linear(x, weight)
+    assert tvmops.stats() == {"dot 5x7 3x7 float32 transpose_b": {"tuned": 1, "fallback": 0}}
+
+
 def test_auto_goes_by_the_log_and_counts_each_call_once(front):
     a, b = front.random(8, 8), front.random(800, 8)
     log_a_call(tvmops.dot, (a, a), {})
+    expected = a @ a
     with tvmops.patch():
-        assert_same(a @ a, torch.einsum("ij,jk", a, a))
+        assert_same(a @ a, expected)
         torch.mm(b, a)
         tvmops.dot(b, a)
     assert list(tvmops.stats().values()) == [
@@ -149,53 +209,29 @@ def test_auto_goes_by_the_log_and_counts_each_call_once(front):
     ]
 
 
-def test_undoing_the_last_patch_leaves_no_trace():
-    holders = torch, torch.Tensor, F
-    before = [{name: id(value) for name, value in vars(each).items()} for each in holders]
+def test_the_patch_lasts_until_the_last_is_undone_and_replaces_no_name():
+    a, before = torch.ones(2, 2), torch.mm
     with tvmops.patch():
-        inner, kept, add = tvmops.patch(), torch.mm, torch.add
+        inner = tvmops.patch()
         inner.undo()
         inner.undo()
-        torch.mm(torch.ones(2, 2), torch.ones(2, 2))
-    kept(torch.ones(2, 2), torch.ones(2, 2))
+        assert torch.mm is before
+        before(a, a)
+    torch.mm(a, a)
     assert calls("fallback") == 1
-    assert add is torch.add
-    for holder, ids in zip(holders, before, strict=True):
-        assert {name: id(getattr(holder, "__dict__")[name]) for name in ids} == ids  # noqa: B009
-    assert "mm" not in vars(torch.Tensor)
 
 
-def test_a_subclass_recognises_the_function_in_every_way():
-    table, seen = {torch.mm: "before", F.linear: "before"}, []
-
-    class Watched(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return super().__torch_function__(func, types, args, kwargs)
-
-    a = torch.ones(2, 2).as_subclass(Watched)
-    with tvmops.patch(), tvmops.mode("tuned"):
-        results = torch.mm(a, a), F.linear(a, a), a.softmax(0)
-        assert [id(each) for each in seen] == [id(torch.mm), id(F.linear), id(torch.Tensor.softmax)]
-    assert [table.get(each) for each in seen] == ["before", "before", None]
-    assert all(type(each) is Watched for each in results)
-
-
-def test_a_compiled_subclass_recognises_the_function_and_methods_may_be_unbound():
+def test_a_subclass_keeps_its_type_and_its_own_operators():
     class Shifted(torch.Tensor):
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
             result = super().__torch_function__(func, types, args, kwargs or {})
-            return result + 100 if func in {F.linear} else result
+            return result + 100 if func is F.linear else result
 
     one = torch.ones(1, 1)
-    torch.compiler.reset()
-    with tvmops.patch():
-        linear = torch.compile(lambda x: F.linear(x, one), backend="eager")
-        assert linear(one.as_subclass(Shifted)).item() == 101
-        unbound = torch.compile(lambda x: torch.Tensor.mm(x, x), backend="eager", fullgraph=True)
-        assert unbound(one).item() == 1
+    with tvmops.patch(), tvmops.mode("tuned"):
+        result = F.linear(one.as_subclass(Shifted), one)
+    assert (type(result), result.item(), calls("tuned")) == (Shifted, 101, 1)
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
@@ -277,7 +313,7 @@ def test_autocast_runs_kernels_in_its_dtypes(net_and_input):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tracers_and_compilers_see_pytorchs_operators(net_and_input):
+def test_traced_and_compiled_models_run_kernels(net_and_input):
     (net, x), expected = net_and_input, net_and_input[0](net_and_input[1])
     rows = {"x": {0: torch.export.Dim("rows")}}
     torch.compiler.reset()
@@ -291,8 +327,9 @@ def test_tracers_and_compilers_see_pytorchs_operators(net_and_input):
         if x.is_cpu:  # export refuses the cuDNN setting of `no_tf32`
             others.append(torch.export.export(net, (x,), dynamic_shapes=rows).module())
         for other in others:
+            before = calls("tuned")
             assert_same(other(x), expected)
-        assert calls("tuned") == 0
+            assert calls("tuned") > before
         assert_same(pickle.loads(pickle.dumps(torch.fx.symbolic_trace(net)))(x), expected)
 
 
@@ -310,7 +347,8 @@ def test_a_model_saved_under_the_patch_loads_without_tvmops(tmp_path):
 
 def test_forked_data_loaders_run_kernels_and_the_patch_imports_no_framework():
     run_script("""
-        import sys, tvmops
+        import sys, tvmops, warnings
+        warnings.filterwarnings("error", message=".*[Oo]verrid.*")
         with tvmops.patch(), tvmops.mode("tuned"):
             assert "torch" not in sys.modules and "mxnet" not in sys.modules
             import torch

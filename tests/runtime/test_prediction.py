@@ -9,9 +9,10 @@ import tvmops
 from tests.support import calls, log_a_call, make_comparison, make_record
 from tvmops import device, folders, log, schedules
 from tvmops.bench import coverage
+from tvmops.frontends import dispatch
 from tvmops.parsing import parse_workload
 from tvmops.records import Settings
-from tvmops.runtime import dispatch, launch, modes, policy
+from tvmops.runtime import launch, modes, policy
 
 SHIPPED = folders.SHIPPED_LOGS
 H100 = dataclasses.replace(

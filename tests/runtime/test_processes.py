@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import log_a_race, run_script, start_python
-from tvmops import folders, frameworks
+from tvmops import folders, frontends
 
 CALL = """
 import numpy as np, tvmops
@@ -78,7 +78,7 @@ def test_no_compiler_falls_back_with_one_warning(cache_dir, has_glue):
     assert "needs a C++ compiler" in errors
 
 
-@pytest.mark.parametrize("name", frameworks.installed())
+@pytest.mark.parametrize("name", frontends.installed())
 def test_threads_and_forks(name):
     output, _ = run_script(
         f"""

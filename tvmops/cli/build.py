@@ -33,13 +33,16 @@ def build(output: Path | None) -> None:
     winners = {device: list(serving(device)) for device in devices_here()}
     files, candidates = [glue.build().path], set()
     for device, records in winners.items():
-        for record in records:
-            workload = parsing.parse_workload(record.workload)
-            if candidate := policy.candidate_of(record, workload, device):
-                candidates.add(candidate)
-                files += OPERATORS[workload.operator].cached_files(workload)
-    with framework_workers(devices.cpu()) as workers:
-        files += [path for worker in workers for path in worker.run(arena.build_glue)]
+        with framework_workers(device) as workers:
+            files += [path for worker in workers for path in worker.run(arena.build_glue)]
+            for record in records:
+                workload = parsing.parse_workload(record.workload)
+                if candidate := policy.candidate_of(record, workload, device):
+                    candidates.add(candidate)
+                    candidates.update(
+                        *(each.run(arena.companions, workload, candidate) for each in workers)
+                    )
+                    files += OPERATORS[workload.operator].cached_files(workload)
     with contextlib.closing(Builders(len(candidates))) as builders, common.progress_bar() as report:
         for done, binary in enumerate(list(map(builders.build, candidates))):
             report(done / len(candidates), "compiling")
@@ -56,7 +59,7 @@ def _gather(folder: Path, files: list[Path], winners: dict[devices.Device, list[
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            for file in files:
+            for file in set(files):
                 shutil.copy(file, scratch)
             for device, records in winners.items():
                 if records:  # a log's last line ranks highest

@@ -16,7 +16,7 @@ import click
 from rich import progress
 from rich.console import Console
 
-from tvmops import frameworks, parsing
+from tvmops import frontends, parsing
 from tvmops.bench.suites import SUITES
 from tvmops.device import Kind
 from tvmops.errors import InputError
@@ -28,7 +28,7 @@ OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 framework_option = click.option(
     "--framework",
-    type=click.Choice(frameworks.NAMES, case_sensitive=False),
+    type=click.Choice(frontends.NAMES, case_sensitive=False),
     help="Only this one. By default, every installed framework that reaches the device.",
 )
 

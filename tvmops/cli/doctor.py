@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from tvmops import device as devices
-from tvmops import folders, frameworks, selftest
+from tvmops import folders, frontends, selftest
 from tvmops.bench import probes
 from tvmops.device import Device
 from tvmops.display import show
@@ -33,7 +33,9 @@ def doctor() -> None:
         "cache folder": partial(_check_folder, folders.cache_dir()),
         "compiler and runtime": lambda: os.path.basename(glue.library()._name),
     }
-    for name in frameworks.installed():
+    if devices.gpus():
+        checks["CUDA driver and runtime"] = _check_cuda
+    for name in frontends.installed():
         for device in here:
             checks[f"{name} on {device.kind}:{device.index}"] = partial(_self_test, name, device)
 
@@ -52,6 +54,11 @@ def _check_folder(folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder):
         return str(folder)
+
+
+def _check_cuda() -> str:
+    glue.load_cuda_runtime()
+    return "CUDA 13"
 
 
 def _self_test(name: str, device: Device) -> str:

@@ -10,8 +10,8 @@ from tvmops import worker
 from tvmops.custom.functions import UserFunction
 from tvmops.custom.operator import READERS, CustomOperator
 from tvmops.errors import InputError
+from tvmops.frontends import dispatch
 from tvmops.ops import OPERATORS
-from tvmops.runtime import dispatch
 
 #: Words that workloads, or the functions that take an operator's arguments, already use.
 _RESERVED = ("backward", "budget", "calls", "channels_last", "function", "out")

@@ -12,10 +12,11 @@ import msgspec
 
 from tvmops.custom.functions import UserFunction
 from tvmops.errors import InputError
+from tvmops.frontends import dispatch
 from tvmops.ops import OPERATORS
 from tvmops.ops import options as read
 from tvmops.ops.operator import MOST_AXES, Definition, Example, Operand, Operator
-from tvmops.runtime import cache, dispatch
+from tvmops.runtime import cache
 from tvmops.workload import Options, Shape, Workload
 
 #: By the type of an option's default.

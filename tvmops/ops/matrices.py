@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -163,30 +163,17 @@ class MatrixOperator(ProductOperator):
     def runs(self, workload: Workload) -> Shape:
         return tuple(each.shape[-1] for each in self._compact(workload))
 
-    def gradient(
-        self, name: str, workload: Workload, arrays: Mapping[str, Any], library: Any
-    ) -> Any:
-        if name == "bias":
-            return library.sum(arrays["dy"].reshape(self.sizes(workload)[1:3]), 0)
-        own = self.gradient_workload(name, workload)
-        named = zip(self._gradient_factors(name, workload), own.shapes, strict=True)
-        factors = (arrays[factor].reshape(shape) for (factor, _), shape in named)
-        return getattr(library, own.operator)(*factors, **dict(own.options))
-
-    def spares(self, name: str, needed: Collection[str]) -> bool:
-        return name == "bias" or not any(each != name for each in self.required if each in needed)
-
     def gradient_workload(self, name: str, workload: Workload) -> Workload:
         stack, (_, m, n, _) = workload.shapes[0][:-2], self.sizes(workload)
         if name == "bias":
             return SUM.workload(((m, n),), workload.dtype, {"axis": 0})
         shapes = dict(zip(self.required, workload.shapes, strict=True), dy=(*stack, m, n))
-        factors, flags = zip(*self._gradient_factors(name, workload), strict=True)
+        factors, flags = zip(*self.gradient_operands(name, workload), strict=True)
         words = switches(dict(zip(TRANSPOSES, flags, strict=True)), *TRANSPOSES)
         operator = "batch_dot" if stack else "dot"
         return Workload(operator, tuple(shapes[each] for each in factors), workload.dtype, words)
 
-    def _gradient_factors(self, name: str, workload: Workload) -> list[tuple[str, bool]]:
+    def gradient_operands(self, name: str, workload: Workload) -> list[tuple[str, bool]]:
         """The two arrays whose product is the gradient, each with whether it is transposed."""
         layout, (a, b) = self.definition(workload), self.required
         flip_a, flip_b = layout.transpose_a, layout.transpose_b

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -163,24 +163,6 @@ class Operator(ABC):
     def in_training(self, workload: Workload) -> Workload | None:
         """The workload whose record decides a call that needs a gradient, if a kernel may run."""
         return workload.backward() if self.has_backward else None
-
-    def gradient(
-        self, name: str, workload: Workload, arrays: Mapping[str, Any], library: Any
-    ) -> Any:
-        """Without backward kernels: one array's gradient in any shape, from `dy` and the others.
-
-        `library` has the tvmops functions. It is not asked of operators for which the frameworks'
-        adapters have gradients.
-        """
-        raise NotImplementedError
-
-    def spares(self, name: str, needed: Collection[str]) -> bool:
-        """Whether these arrays' gradients can do without that array, which may then change."""
-        return False
-
-    def gradient_workload(self, name: str, workload: Workload) -> Workload | None:
-        """That of the call which `gradient` makes, if it makes one."""
-        return None
 
     def extents(self, workload: Workload) -> Shape:
         """The sizes that set a kernel's speed. Workloads that are close in all are neighbours."""

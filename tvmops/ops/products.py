@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -124,9 +124,6 @@ class ProductOperator(Operator):
     def has_work(self, workload: Workload) -> bool:
         is_only_bias = workload.get("bias", False) and self.outputs(workload)[0].size > 0
         return is_only_bias or super().has_work(workload)
-
-    def spares(self, name: str, needed: Collection[str]) -> bool:
-        return name == "bias"
 
     def in_training(self, workload: Workload) -> Workload:
         """The activation is left to the framework, whose gradient needs what came before it."""

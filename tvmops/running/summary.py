@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.console import RenderableType
 
 from tvmops import display
-from tvmops.runtime import policy, tallies
-from tvmops.runtime.tallies import Outcome
+from tvmops.runtime import counters, policy
+from tvmops.runtime.counters import Outcome
 
 _MOST_ROWS = 15  # for each path
 _HEADING = "# Written by `tvmops run --record`, for `tvmops tune --file`.\n"
@@ -53,7 +53,7 @@ def _save(totals: Counter[Outcome], path: Path) -> str:
     tunable = [outcome for outcome in tunable if outcome.kind == "cuda"] or tunable
     if not tunable:
         return f"No call could be tuned, so {path} was not written."
-    workloads = tallies.wanted((outcome, totals[outcome]) for outcome in tunable)
+    workloads = counters.wanted((outcome, totals[outcome]) for outcome in tunable)
     lines = (f"{workload} calls={calls}\n" for workload, calls in workloads.most_common())
     try:
         _write_whole(path, "".join([_HEADING, *lines]))

@@ -1,7 +1,8 @@
-"""Inside each process of `tvmops run`: patch at the start, and hand in the tallies at the end."""
+"""Inside each process of `tvmops run`: patch at the start, and hand in the counters at the end."""
 
 import collections
 import contextlib
+import importlib
 import multiprocessing.util
 import os
 import shutil
@@ -10,19 +11,21 @@ import uuid
 from pathlib import Path
 
 import msgspec
+import wrapt
 
-from tvmops import patching
+from tvmops.frontends.patch import Patch
 from tvmops.running import VARIABLE, Run
-from tvmops.runtime import tallies
-from tvmops.runtime.tallies import Outcome
+from tvmops.runtime import counters
+from tvmops.runtime.counters import Outcome
 
 _FIRST_PATH = list(sys.path)
 
 
 def begin() -> None:
     run = msgspec.json.decode(os.environ[VARIABLE], type=Run)
-    tallies.is_recording = bool(run.record)
-    patching.Patch()
+    counters.is_recording = bool(run.record)
+    Patch()
+    wrapt.register_post_import_hook(lambda _: importlib.import_module("tvmops.mxnet"), "mxnet")
     _end_at_exit(run)
     multiprocessing.util.register_after_fork(_end_at_exit, lambda register: register(run))
 
@@ -33,7 +36,9 @@ def _end_at_exit(run: Run) -> None:
 
 
 def _end(run: Run) -> None:
-    counted = tallies.counted()
+    with contextlib.suppress(RuntimeError):  # of an operator that the program never waited for
+        counters.wait()
+    counted = counters.counted()
     if os.getpid() == run.process:
         _report(run, counted)
     elif counted:

@@ -54,6 +54,7 @@ class Launch:
         #: What the caller allocates besides the result.
         self.extras = (*self.outputs[1:], *self.workspaces)
         self.has_work = operator.has_work(workload)
+        self.works_in_place = family.works_in_place(candidate.config, candidate.variant)
 
         operands = (*self.inputs, *self.outputs, *self.workspaces)
         scalars = operator.scalars(options or {})

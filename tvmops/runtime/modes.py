@@ -1,10 +1,12 @@
 """The dispatch modes, and each thread's current one."""
 
 import contextlib
+import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from tvmops import schedules
 from tvmops.device import Device
@@ -12,11 +14,25 @@ from tvmops.errors import InputError
 from tvmops.schedules.family import Candidate
 from tvmops.workload import Workload
 
+_NAMES = "auto", "fallback", "tuned"
+
+_serials = itertools.count(1)
+_by_number: "weakref.WeakValueDictionary[int, Mode]" = weakref.WeakValueDictionary()
+#: Told a thread's new mode, on that thread. None follows TVMOPS_MODE.
+observers: list[Callable[["Mode | None"], None]] = []
+
 
 @dataclass(frozen=True, eq=False)
 class Mode:
     name: str
     pick: Callable[[Workload, Device], Candidate | None] | None = None  # overrides the log
+    #: Under which a tvmops function is counted, when it reaches a kernel through its framework.
+    subjects: Mapping[Workload, str] = field(default_factory=dict)
+    number: int = field(init=False)  # by which native code knows it
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "number", next(_serials) * len(_NAMES) + _NAMES.index(self.name))
+        _by_number[self.number] = self
 
 
 AUTO, FALLBACK, TUNED = Mode("auto"), Mode("fallback"), Mode("tuned")
@@ -28,6 +44,11 @@ def named(name: str, origin: str = "mode") -> Mode:
         if mode.name == name:
             return mode
     raise InputError(f"{origin} must be auto, fallback or tuned, not {name!r}")
+
+
+def numbered(number: int) -> Mode:
+    """A backward pass may outlive its mode, and then takes the plain one of that name."""
+    return _by_number.get(number) or named(_NAMES[number % len(_NAMES)])
 
 
 class _ThreadState(threading.local):
@@ -46,9 +67,15 @@ def current() -> Mode:
 
 @contextlib.contextmanager
 def using(mode: Mode) -> Iterator[None]:
-    previous = thread.mode, thread.name
-    thread.mode, thread.name = mode, mode.name
+    previous = thread.mode
+    _switch(mode)
     try:
         yield
     finally:
-        thread.mode, thread.name = previous
+        _switch(previous)
+
+
+def _switch(mode: Mode | None) -> None:
+    thread.mode, thread.name = mode, mode.name if mode else ""
+    for observe in observers:
+        observe(mode)

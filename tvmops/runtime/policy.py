@@ -2,7 +2,7 @@
 
 import functools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tvmops import log, schedules
@@ -10,7 +10,7 @@ from tvmops.device import Device
 from tvmops.ops import OPERATORS
 from tvmops.records import MARGIN, Comparison, Record, Settings
 from tvmops.runtime import prediction
-from tvmops.runtime.modes import AUTO, FALLBACK, TUNED, Mode
+from tvmops.runtime.modes import TUNED, Mode
 from tvmops.schedules.family import Candidate
 from tvmops.workload import Workload
 
@@ -34,6 +34,8 @@ class Caller:
     settings: Settings
     has_operator: bool = True
     capturing: bool = False
+    has_graphs: bool = False  # whether it may capture the same call later
+    has_one_gemm: bool = True  # whether a comparison holds for a workload's synonym too
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,11 @@ class Choice:
     candidate: Candidate | None  # None is the framework's operator
     reason: str
     speedup: float | None = None
-    saved_us: float = 0  # by the kernel, in one call
-    advice: str = ""  # how to get the workload tuned
+    advice: Callable[[], str] | None = None  # how to get the workload tuned
 
     def explanation(self) -> Explanation:
         if self.candidate is None:
-            reason = "; ".join(filter(None, [self.reason, self.advice]))
+            reason = "; ".join(filter(None, [self.reason, self.advice and self.advice()]))
             return Explanation("fallback", reason, None, self.speedup)
         config: dict[str, str | int] = {"family": self.candidate.family.name}
         return Explanation("tuned", self.reason, config | self.candidate.fields, self.speedup)
@@ -75,31 +76,34 @@ def settings_on_record(workload: Workload, framework: str) -> set[Settings]:
     """Those under which anything bears on the workload, on any device."""
     return {
         comparison.settings
-        for each in [workload, *(near for _, near in _neighbours(workload))]
+        for name in _names(workload)
+        for each in [name, *(near for _, near in _neighbours(name))]
         for record in _latest(each)
         for comparison in record.comparisons
         if comparison.framework == framework
     }
 
 
-def has_won(workload: Workload, device: Device, caller: Caller) -> bool:
-    """Whether the workload's own record chooses a kernel."""
+def winner(workload: Workload, device: Device, caller: Caller) -> Candidate | None:
+    """The kernel that the workload's own record chooses."""
     verdict = _verdict(workload, device, caller)
-    return bool(verdict and verdict[1].candidate)
+    return verdict[1].candidate if verdict else None
 
 
 def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Choice:
-    if mode is FALLBACK:
+    if mode.name == "fallback":
         return Choice(None, "the mode is fallback")
     if mode.pick and (named := mode.pick(workload, device)):
         return Choice(named, "the caller named the kernel")
 
     kernel, verdict = _verdict(workload, device, caller) or (None, None)
-    if mode is AUTO and caller.has_operator:
+    if mode.name == "auto" and caller.has_operator:
         return verdict or _predict(workload, device, caller)
 
-    forced = "the mode is tuned" if mode is not AUTO else f"{caller.framework} has no such operator"
-    fresh = _fresh(workload, device)
+    forced = (
+        "the mode is tuned" if mode.name == "tuned" else f"{caller.framework} has no such operator"
+    )
+    fresh = [each for name in _names(workload) for each in _fresh(name, device)]
     if kernel or fresh:
         speedup = verdict.speedup if verdict else None
         return Choice(kernel or fresh[0][1], f"{forced}: the logged kernel runs", speedup)
@@ -108,7 +112,7 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
 
 def partner(forward: Workload, device: Device, caller: Caller, mode: Mode) -> Candidate:
     """The forward kernel that runs with a chosen backward one, whether or not it wins alone."""
-    if mode is AUTO and not _fresh(forward, device):
+    if mode.name == "auto" and not _fresh(forward, device):
         logged = (each for _, near in _neighbours(forward) for _, each in _fresh(near, device))
         if borrowed := next((each for each in logged if each.serves(forward)), None):
             return borrowed
@@ -144,6 +148,12 @@ def _latest(workload: Workload) -> list[Record]:
     return list(latest.values())
 
 
+def _names(workload: Workload, caller: Caller | None = None) -> tuple[Workload, ...]:
+    """Those whose records hold for the workload."""
+    synonym = (not caller or caller.has_one_gemm) and OPERATORS[workload.operator].synonym(workload)
+    return (workload, synonym) if synonym else (workload,)
+
+
 def _fresh(workload: Workload, device: Device) -> list[tuple[Record, Candidate]]:
     return [
         (record, candidate)
@@ -154,39 +164,44 @@ def _fresh(workload: Workload, device: Device) -> list[tuple[Record, Candidate]]
 
 def _verdict(workload: Workload, device: Device, caller: Caller) -> tuple[Candidate, Choice] | None:
     """The highest-ranking kernel that was timed for this caller, and what its race says."""
-    for record, candidate in _fresh(workload, device):
-        for comparison in record.comparisons:
-            if (comparison.framework, comparison.settings) == (caller.framework, caller.settings):
-                return candidate, _judge(workload, candidate, comparison, caller)
+    for name in _names(workload, caller):
+        for record, candidate in _fresh(name, device):
+            for comparison in record.comparisons:
+                if (comparison.framework, comparison.settings) == (
+                    caller.framework,
+                    caller.settings,
+                ):
+                    return candidate, _judge(workload, candidate, comparison, caller)
     return None
 
 
 @functools.lru_cache(_REMEMBERED)
 def _evidence(
     workload: Workload, device: Device, caller: Caller
-) -> tuple[Candidate, float, float, bool] | None:
+) -> tuple[Candidate, float, bool] | None:
     """A win of the host's alone says nothing of a larger shape, so kernel time bounds it."""
     kernel, choice = _verdict(workload, device, caller) or (None, None)
     if not (kernel and choice and choice.speedup):
         return None
     alone = _verdict(workload, device, replace(caller, capturing=True))
     speedup = min(choice.speedup, (alone and alone[1].speedup) or choice.speedup)
-    return kernel, speedup, choice.saved_us, choice.candidate is not None
+    return kernel, speedup, choice.candidate is not None
 
 
 def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
     evidence = [
         prediction.Evidence(distance, near, *found)
-        for distance, near in _neighbours(workload)
+        for name in _names(workload, caller)
+        for distance, near in _neighbours(name)
         if (found := _evidence(near, device, caller))
     ]
     if not evidence:
         return _without_record(workload, device, caller)
-    kernel, reason, saved_us = prediction.predict(workload, evidence)
+    kernel, reason = prediction.predict(workload, sorted(evidence, key=lambda each: each.distance))
     if kernel is None:
         return _without_record(workload, device, caller, f", and {reason}")
     # Equal GPUs share the remembered evidence.
-    return Choice(replace(kernel, device=device), reason, saved_us=saved_us)
+    return Choice(replace(kernel, device=device), reason)
 
 
 def _judge(
@@ -205,7 +220,7 @@ def _judge(
     if not comparison.is_accurate(workload.dtype):
         reason = f"the kernel's error is more than twice {caller.framework}'s"
         return Choice(None, reason, race.speedup)
-    return Choice(candidate, measured, race.speedup, race.native_us - race.tuned_us)
+    return Choice(candidate, measured, race.speedup)
 
 
 def _without_record(workload: Workload, device: Device, caller: Caller, doubt: str = "") -> Choice:
@@ -220,12 +235,12 @@ def _without_record(workload: Workload, device: Device, caller: Caller, doubt: s
         cause = f"the record is stale, {stale}"
     else:
         cause = f"this workload is not tuned for {device}"
+    return Choice(None, cause + doubt, advice=functools.partial(_advice, workload, device, caller))
+
+
+def _advice(workload: Workload, device: Device, caller: Caller) -> str:
     if caller.settings.precision:
-        advice = "call tvmops.tune on these arrays, with these settings in force"
-    else:
-        command = tune_command(
-            [str(workload)], device.kind, caller.framework, caller.settings.threads
-        )
-        can_refresh = any(candidate_of(each, workload, device) for each in records)
-        advice = f"run: {command}{' --refresh' if can_refresh else ''}"
-    return Choice(None, cause + doubt, advice=advice)
+        return "call tvmops.tune on these arrays, with these settings in force"
+    command = tune_command([str(workload)], device.kind, caller.framework, caller.settings.threads)
+    can_refresh = any(candidate_of(each, workload, device) for each in _latest(workload))
+    return f"run: {command}{' --refresh' if can_refresh else ''}"

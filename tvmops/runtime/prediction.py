@@ -30,14 +30,12 @@ class Evidence(NamedTuple):
     workload: Workload
     kernel: Candidate
     speedup: float
-    saved_us: float
     won: bool
 
 
 class Prediction(NamedTuple):
     kernel: Candidate | None
     reason: str
-    saved_us: float = 0
 
 
 #: By what a prediction needs to be equal, each workload after its position.
@@ -96,9 +94,7 @@ def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
     if best <= 0:
         return Prediction(None, f"the win on its neighbour {_cite(donor)} is too small to carry")
     sources = ", ".join(map(_cite, dict.fromkeys([donor, *witnesses[:3]])))
-    operator = OPERATORS[workload.operator]
-    scale = operator.flops(workload) / (operator.flops(donor.workload) or 1)
-    return Prediction(donor.kernel, f"predicted from {sources}", donor.saved_us * min(1, scale))
+    return Prediction(donor.kernel, f"predicted from {sources}")
 
 
 def _fit(donor: Evidence, workload: Workload) -> float:

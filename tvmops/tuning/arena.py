@@ -7,18 +7,22 @@ a process.
 import contextlib
 import functools
 import itertools
+import operator
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvmops import frameworks
+from msgspec.structs import replace
+
+from tvmops import api, frontends
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
-from tvmops.frameworks.framework import Arrays, Call, Runner, Setting
+from tvmops.frontends import dispatch
+from tvmops.frontends.framework import Arrays, Call, Opponent, Runner, Setting
 from tvmops.ops import OPERATORS
-from tvmops.records import Clock, Comparison, Settings
-from tvmops.runtime import dispatch, modes, tallies
+from tvmops.records import Clock, Comparison
+from tvmops.runtime import counters, modes, routing
 from tvmops.runtime.policy import Caller
 from tvmops.schedules.family import Candidate
 from tvmops.tuning import timing, verify
@@ -38,7 +42,7 @@ class Contender:
 
 class Arena:
     def __init__(self, framework_name: str, workload: Workload, device: Device) -> None:
-        self.framework, self.device = frameworks.load(framework_name), device
+        self.framework, self.device = frontends.load(framework_name), device
         self.framework.tune_itself()
         self._wait = self.framework.waiter(device)
         has_graphs = device.kind == "cuda" and self.framework.has_graphs
@@ -50,7 +54,7 @@ class Arena:
         count = timing.count_input_sets(self.invocation.operator.bytes_moved(workload), device)
         self.sets = [self.invocation.arguments]
         self.sets += [self.invocation.new_arguments() for _ in range(count - 1)]
-        self.settings = Settings(*self.framework.conditions(self.invocation.call)[:2])
+        self.settings = self.framework.caller(self.invocation.call).settings
         self.has_operator = self.framework.has_operator(self.invocation.call)
 
     def ours(self, mode: modes.Mode) -> Contender:
@@ -59,12 +63,25 @@ class Arena:
     def native(self) -> Contender:
         return Contender(self.invocation.native(), self.sets)
 
+    def with_and_without_patch(self, opponent: Opponent, mode: modes.Mode) -> dict[str, Contender]:
+        @contextlib.contextmanager
+        def patched() -> Iterator[None]:
+            with api.patch(), modes.using(mode):
+                yield
+
+        with patched():
+            calls = [(opponent(*arrays),) for arrays in self.sets]
+        return {
+            "tuned": Contender(operator.call, calls, patched),
+            "native": Contender(operator.call, calls),
+        }
+
     def error_of(self, contender: Contender) -> float:
         """Raises if a kernel's result is wrong. The framework may be as loose as it is told."""
-        kernel_calls = _count_kernel_calls()
+        kernel_calls = count_kernel_calls()
         with contender.entered():
             results = self.invocation.download(contender.function(*self.sets[0]))
-        if _count_kernel_calls() > kernel_calls:
+        if count_kernel_calls() > kernel_calls:
             return verify.check(results, self.example)
         error = verify.measure(results, self.example)[0]
         if self.invocation.operator.is_custom and not error < _DISAGREEMENT:
@@ -139,44 +156,71 @@ class Arena:
 
 
 def reaches(framework_name: str, device: Device, precision: str | None) -> bool:
-    framework = frameworks.load(framework_name)
+    framework = frontends.load(framework_name)
     if precision is not None:
         framework.set_precision(precision, device)
     return framework.reaches(device)
 
 
 def build_glue(framework_name: str) -> list[Path]:
-    return frameworks.load(framework_name).build_glue()
+    return frontends.load(framework_name).build_glue()
+
+
+def companions(framework_name: str, workload: Workload, kernel: Candidate) -> list[Candidate]:
+    """The other binaries that the framework's calls of a logged kernel may need."""
+    hook, device = frontends.load(framework_name).hook, kernel.device
+    if not hook:
+        return []
+    found = [routing.adapt(kernel, each) for each in hook.variants(workload, device)]
+    if hook.may_accumulate and workload.is_backward:
+        found.append(routing.add_kernel(workload.dtype, device))
+    return list(filter(None, found))
 
 
 def can_call(framework_name: str, workload: Workload) -> bool:
-    return frameworks.load(framework_name).has_autograd or not workload.is_backward
+    return frontends.load(framework_name).has_autograd or not workload.is_backward
 
 
 def caller(framework_name: str, workload: Workload, device: Device) -> Caller:
     """How a call of the workload from this process would look to the dispatcher."""
-    framework, operator = frameworks.load(framework_name), OPERATORS[workload.operator]
-    call = Call(operator, {}, object, False, dtype=workload.dtype, kind=device.kind)
-    settings = Settings(*framework.conditions(call)[:2])
-    return Caller(framework_name, settings, framework.has_operator(call))
+    framework = frontends.load(framework_name)
+    return framework.caller(
+        Call(
+            OPERATORS[workload.operator], {}, object, False, dtype=workload.dtype, kind=device.kind
+        )
+    )
 
 
 def compare(
     framework_name: str, workload: Workload, candidate: Candidate, seconds: float
-) -> Comparison | None:
-    """None if the framework has no operator to compare with."""
-    if not caller(framework_name, workload, candidate.device).has_operator:
-        return None
+) -> list[Comparison]:
+    """With each of the framework's operators that the kernel could replace."""
+    framework, device = frontends.load(framework_name), candidate.device
+    has_operator = caller(framework_name, workload, device).has_operator
+    opponents = (
+        framework.opponents(workload, device) if framework.hook and framework.hook.load() else {}
+    )
+    if not (has_operator or opponents):
+        return []
     dispatch.forget()  # a backward kernel runs with the forward one that was logged just now
-    arena = Arena(framework_name, workload, candidate.device)
+    arena = Arena(framework_name, workload, device)
     mode = modes.Mode("tuned", lambda asked, device: candidate if asked == workload else None)
-    contenders = {"tuned": arena.ours(mode), "native": arena.native()}
-    tuned_error, native_error = map(arena.error_of, contenders.values())
-    samples = arena.time(contenders, seconds)
-    races = {clock: timing.race(each["tuned"], each["native"]) for clock, each in samples.items()}
-    version = arena.framework.version
-    return Comparison(framework_name, version, arena.settings, tuned_error, native_error, races)
+    pairs = {"": {"tuned": arena.ours(mode), "native": arena.native()}} if has_operator else {}
+    pairs |= {name: arena.with_and_without_patch(each, mode) for name, each in opponents.items()}
+
+    def compare_with(opponent: str) -> Comparison:
+        tuned_error, native_error = map(arena.error_of, pairs[opponent].values())
+        settings = replace(arena.settings, opponent=opponent)
+        samples = arena.time(pairs[opponent], seconds / len(pairs))
+        races = {
+            clock: timing.race(each["tuned"], each["native"]) for clock, each in samples.items()
+        }
+        return Comparison(
+            framework_name, framework.version, settings, tuned_error, native_error, races
+        )
+
+    return list(map(compare_with, pairs))
 
 
-def _count_kernel_calls() -> int:
-    return sum(calls for outcome, calls in tallies.counted() if outcome.path == "tuned")
+def count_kernel_calls() -> int:
+    return sum(calls for outcome, calls in counters.counted() if outcome.path == "tuned")

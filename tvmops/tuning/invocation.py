@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tvmops import api, frameworks
+from tvmops import api, frontends
 from tvmops.device import Device
-from tvmops.frameworks.framework import Array, Arrays, Framework, Peer, Runner
+from tvmops.frontends.framework import Array, Arrays, Framework, Peer, Runner
 from tvmops.ops import OPERATORS
 from tvmops.ops.operator import Example
 from tvmops.workload import Workload
@@ -43,7 +43,7 @@ class Invocation:
         self._function = functools.partial(api.function_of(self.operator), **self._keywords)
         named = dict(zip(self._names, self.arguments[-len(self._names) :], strict=True))
         _, self.arrays, self.options, _ = api.bind(self._function.func, (), named | self._keywords)
-        _, self.call = frameworks.describe_call(self.operator, self.arrays, self.options, None)
+        _, self.call = frontends.describe_call(self.operator, self.arrays, self.options, None)
 
     def new_arguments(self) -> Arrays:
         arrays = tuple(map(self._upload, self._names))

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from tvmops import device as devices
-from tvmops import frameworks
+from tvmops import frontends
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.records import Settings
@@ -101,9 +101,9 @@ def framework_workers(
     device: Device, only: str | None = None, settings: Settings | None = None
 ) -> Iterator[list[FrameworkWorker]]:
     """The named framework, or every installed one that reaches the device."""
-    if only and only not in frameworks.installed():
+    if only and only not in frontends.installed():
         raise TvmopsError(f"{only} is not installed")
-    names = [only] if only else frameworks.installed()
+    names = [only] if only else frontends.installed()
     workers = [FrameworkWorker(name, device, settings) for name in names]
     threads = ThreadPoolExecutor(len(workers))
     try:

@@ -255,7 +255,9 @@ class _Run:
             outcome.failure = str(error)
             self.equipment.measurer.restart()
         else:
-            outcome.winner = search.log_winner(winner, measured, [each for each in raced if each])
+            outcome.winner = search.log_winner(
+                winner, measured, [each for own in raced for each in own]
+            )
 
     def _race_seconds(self) -> float:
         races = len(self.request.workloads) * (1 + len(self.peers))

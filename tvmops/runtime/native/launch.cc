@@ -98,12 +98,14 @@ int CallGlobal(const char* name, TVMFFIAny* arguments, int count, TVMFFIAny* res
 }
 
 int Call(const Launch& launch, void* const* addresses) {
+  const DLDevice device{static_cast<DLDeviceType>(launch.device_type), launch.device_id};
   DLTensor tensors[kMaxOperands];
   TVMFFIAny arguments[kMaxOperands + kMaxScalars], result{};
   for (int i = 0; i < launch.count; ++i) {
     const Operand& operand = launch.operands[i];
     auto* shape = const_cast<int64_t*>(operand.shape);
-    tensors[i] = {addresses[i], launch.device, operand.rank, operand.dtype, shape, nullptr, 0};
+    const DLDataType dtype{operand.code, operand.bits, operand.lanes};
+    tensors[i] = {addresses[i], device, operand.rank, dtype, shape, nullptr, 0};
     arguments[i] = Argument(kTVMFFIDLTensorPtr, &tensors[i]);
   }
   int count = launch.count;
@@ -118,7 +120,7 @@ int Call(const Launch& launch, void* const* addresses) {
 // second thread must not launch it until the first launch is over.
 int CallOnGpu(const Launch& launch, void* const* addresses) {
   Kernel& kernel = *launch.kernel;
-  const uint64_t device = uint64_t{1} << launch.device.device_id;
+  const uint64_t device = uint64_t{1} << launch.device_id;
   if (kernel.ready_devices & device) return Call(launch, addresses);
   std::lock_guard<std::mutex> lock(kernel.first_launch);
   int status = Call(launch, addresses);
@@ -145,16 +147,16 @@ extern "C" const char* tvmops_load(const char* path, Kernel** kernel) {
 }
 
 extern "C" const char* tvmops_launch(const Launch* launch, void* const* addresses, void* stream) {
-  if (launch->device.device_type == kDLCPU) {
+  if (launch->device_type == kCpu) {
     team_size = launch->threads;
     task_count = team_size == 1 ? 1 : team_size * kTasksPerThread;
     AskForHugePages(addresses[launch->inputs], SizeInBytes(launch->operands[launch->inputs]));
     return Call(*launch, addresses) ? TakeError() : nullptr;
   }
   void* previous;
-  TVMFFIEnvSetStream(kDLCUDA, launch->device.device_id, stream, &previous);
+  TVMFFIEnvSetStream(kDLCUDA, launch->device_id, stream, &previous);
   const char* error = CallOnGpu(*launch, addresses) ? TakeError() : nullptr;
-  TVMFFIEnvSetStream(kDLCUDA, launch->device.device_id, previous, nullptr);
+  TVMFFIEnvSetStream(kDLCUDA, launch->device_id, previous, nullptr);
   return error;
 }
 

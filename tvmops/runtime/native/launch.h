@@ -1,8 +1,6 @@
 // Running a compiled kernel on raw addresses. Every framework's calls end here.
 #pragma once
 
-#include <dlpack/dlpack.h>
-
 #include <cstddef>
 #include <cstdint>
 
@@ -12,18 +10,22 @@ constexpr int kMaxOperands = 12;
 constexpr int kMaxScalars = 2;
 constexpr int kMaxRank = 5;
 
+constexpr int kCpu = 1, kGpu = 2;  // as DLPack and MXNet both number them
+
 struct Kernel;
 
-// These two are mirrored in tvmops/runtime/launch.py.
+// These two are mirrored in tvmops/runtime/launch.py. They spell out DLPack's types, since each
+// framework brings its own version of that header.
 struct Operand {
   int64_t shape[kMaxRank];
   int32_t rank;
-  DLDataType dtype;
+  uint8_t code, bits;
+  uint16_t lanes;
 };
 
 struct Launch {
   Kernel* kernel;
-  DLDevice device;
+  int32_t device_type, device_id;
   int32_t threads;
   int32_t alignment;
   int32_t inputs;
@@ -34,7 +36,7 @@ struct Launch {
 };
 
 inline size_t SizeInBytes(const Operand& operand) {
-  size_t size = operand.dtype.bits / 8;
+  size_t size = operand.bits / 8;
   for (int axis = 0; axis < operand.rank; ++axis) size *= operand.shape[axis];
   return size;
 }

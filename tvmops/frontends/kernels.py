@@ -1,0 +1,143 @@
+"""Running the kernel that was chosen for a tvmops function, with its gradient if it needs one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from tvmops.frontends.framework import Array, Call, Framework, Runner
+from tvmops.frontends.hook import Hook
+from tvmops.runtime import counters, modes, policy, table
+from tvmops.runtime.policy import Choice
+from tvmops.runtime.routing import Router
+from tvmops.schedules.family import Candidate
+
+if TYPE_CHECKING:
+    from tvmops.runtime.launch import Launch
+
+
+class Loaded(NamedTuple):
+    run: Runner
+    native: table.Route | None  # if `run` is only that, which counts by itself
+    alignment: int
+
+
+def for_inference(
+    framework: Framework,
+    call: Call,
+    router: Router,
+    kernel: Candidate,
+    counter: counters.Counter,
+    first: Array,
+) -> Loaded:
+    assert call.workload
+    launch = router.load(kernel, call.workload, call.options)
+    if call.operator.is_custom:
+        call = replace(call, result_shape=launch.outputs[0].shape)
+    hook = framework.hook
+    if hook and launch.has_work and not call.has_out and hook.load():
+        return _natively(hook, _forward(hook, call, launch, counter, first, 1), launch.alignment)
+    launcher = framework.launcher(call, launch)
+    return Loaded(lambda *arrays, out=None: launcher(arrays, out), None, launch.alignment)
+
+
+def for_training(
+    framework: Framework,
+    call: Call,
+    router: Router,
+    kernel: Candidate,
+    counter: counters.Counter,
+    first: Array,
+) -> Loaded | None:
+    """`kernel` is that of the workload in training. None if the call had better fall back."""
+    assert call.workload
+    assert framework.hook
+    hook, operator, workload = framework.hook, call.operator, call.workload
+    if operator.has_work(workload) and hook.load():
+        if operator.has_backward:
+            return _with_backward_kernel(hook, call, router, kernel, counter, first)
+        if loaded := _through_the_framework(hook, call, router, kernel):
+            return loaded
+    if router.may_fall_back:
+        return None
+
+    # The framework's own operator records the call, and the kernel then writes over its result.
+    forward = policy.partner(workload, router.device, router.caller, router.mode)
+    launch = router.load(forward, workload, call.options)
+    launcher, own = framework.launcher(call, launch), table.unpatched(framework.native(call))
+
+    def run(*arrays: Array) -> Array:
+        result = own(*arrays)
+        with framework.unrecorded(result) as memory:
+            launcher(arrays, memory)
+        return result
+
+    return Loaded(run, None, launch.alignment)
+
+
+def _forward(
+    hook: Hook, call: Call, launch: Launch, counter: counters.Counter, first: Array, results: int
+) -> table.Route:
+    """The outputs after the first `results` go to scratch memory."""
+    route, count = table.Route(), len(call.names) + results
+    route.add_step(
+        launch, [*range(count), *[table.SCRATCH] * len(launch.outputs[results:])], counter
+    )
+    route.add_result(hook.result_layout(call, first))
+    for each in launch.outputs[1:results]:
+        route.add_result(hook.layout(each.shape, each.dtype))
+    route.set_function(None, helper=hook.helper(call, [each.name for each in launch.outputs]))
+    return route
+
+
+def _with_backward_kernel(
+    hook: Hook,
+    call: Call,
+    router: Router,
+    kernel: Candidate,
+    counter: counters.Counter,
+    first: Array,
+) -> Loaded:
+    assert call.workload
+    workload = call.workload
+    partner = policy.partner(workload, router.device, router.caller, router.mode)
+    forward = router.load(partner, workload, call.options)
+    launch = router.load(kernel, workload.backward(), call.options)
+    route = _forward(hook, call, forward, counter, first, len(forward.outputs))
+
+    names = [*call.names, *(each.name for each in forward.outputs), "dy"]
+    names += [f"d{name}" for name in call.names]
+    arrays = [names.index(each.name) for each in (*launch.inputs, *launch.outputs)]
+    choice = Choice(kernel, "its forward pass ran tuned")
+    backward = table.Route()
+    backward.add_step(launch, arrays, router.counter(str(workload.backward()), choice, None))
+    backward.add_result(hook.result_layout(call, first))
+    for shape in call.shapes[1:]:
+        backward.add_result(hook.layout(shape, call.dtype))
+    if hook.may_accumulate:
+        backward.set_add(router.load_add(call.dtype))
+    route.set_backward(backward)
+    return _natively(hook, route, max(forward.alignment, launch.alignment))
+
+
+def _through_the_framework(
+    hook: Hook, call: Call, router: Router, kernel: Candidate
+) -> Loaded | None:
+    """A product's gradients are products, which the framework's autograd asks of the hook."""
+    assert call.workload
+    bare = call.workload.without("activation")
+    launch = router.load(kernel, bare, call.options)
+    subjects = dict.fromkeys(filter(None, [bare, call.operator.synonym(bare)]), call.name)
+    mode = modes.Mode("auto" if router.may_fall_back else "tuned", router.mode.pick, subjects)
+    product = hook.install() and hook.product(call, mode)
+    if not product:
+        return None
+    route = table.Route()
+    route.set_function(*product, helper=mode)  # which lasts as long
+    return _natively(hook, route, launch.alignment)
+
+
+def _natively(hook: Hook, route: table.Route, alignment: int) -> Loaded:
+    assert hook.functions
+    run = hook.functions.run
+    return Loaded(lambda *arrays: run(route.handle, arrays), route, alignment)

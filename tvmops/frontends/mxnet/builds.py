@@ -1,0 +1,36 @@
+"""How MXNet's versions and builds differ."""
+
+import math
+import os
+
+import mxnet as mx
+
+from tvmops.ops.dense import DENSE
+from tvmops.ops.operator import Operator
+from tvmops.workload import Shape
+
+LIBRARY = mx.base._LIB
+FEATURES = {name for name, feature in mx.runtime.Features().items() if feature.enabled}
+IS_VERSION_1 = mx.__version__.startswith("1.")
+IS_FORK = hasattr(LIBRARY, "MXGetCurrentStreamEx")
+HAS_ONEDNN = bool(FEATURES & {"MKLDNN", "ONEDNN"})
+GAMMA_IS_PER_GROUP = IS_VERSION_1
+AMP_MODULE = "mxnet.contrib.amp.amp" if IS_VERSION_1 else "mxnet.amp.amp"
+
+
+def has_operator(operator: Operator, dtype: str, on_gpu: bool) -> bool:
+    if operator.is_custom:
+        return True
+    if dtype == "float16" and not on_gpu:
+        return operator.is_elementwise  # the others fail, or sum in half precision
+    return dtype != "bfloat16" or (IS_FORK and on_gpu and operator is DENSE)
+
+
+def saves_variance(shape: Shape, axis: int, dtype: str) -> bool:
+    """In the place of the deviation, when 2.0.0b1 hands a LayerNorm on a CPU to oneDNN."""
+    if IS_VERSION_1 or IS_FORK or not HAS_ONEDNN or os.environ.get("MXNET_ONEDNN_ENABLED") == "0":
+        return False
+    is_large = min(shape[0], math.prod(shape[1:])) >= 1024
+    return bool(
+        is_large and len(shape) <= 5 and axis in (-1, len(shape) - 1) and dtype == "float32"
+    )

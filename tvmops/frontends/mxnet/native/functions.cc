@@ -1,0 +1,191 @@
+// The tvmops functions on MXNet's arrays: one operator of ours, and its gradient, run any route.
+//
+// A route's helper is `wrap(handle)`, which makes the Python array of a result.
+#include "registry.h"
+
+#include <mxnet/imperative.h>
+
+#include <numeric>
+
+#include "functions.h"
+
+namespace tvmops {
+namespace {
+
+using mxnet::NDArray;
+
+// Set by hook.py.
+struct Interface {
+  int (*create)(const int64_t* shape, int rank, int device_type, int device_id, int is_delayed,
+                int dtype, NDArrayHandle*);
+  int (*is_tracing)(int*);  // null in 1.9
+  _typeobject* array_type;
+  PyObject* modules;
+  PyObject* amp_module;  // its name
+} interface;
+
+const Op *forward_op, *backward_op;
+
+// The attribute of a node of either operator.
+struct Node {
+  RoutePointer route;
+  std::vector<int> inputs;  // their positions among the route's arrays
+  int first_output;
+};
+
+const Node& NodeOf(const NodeAttrs& attrs) { return dmlc::get<Node>(attrs.parsed); }
+
+void RunNode(const NodeAttrs& attrs, const OpContext& context, const std::vector<TBlob>& inputs,
+             const std::vector<OpReqType>& requests, const std::vector<TBlob>& outputs) {
+  const Node& node = NodeOf(attrs);
+  Array arrays[kMostArrays];
+  for (size_t i = 0; i < inputs.size(); ++i) arrays[node.inputs[i]] = ArrayOf(inputs[i]);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    arrays[node.first_output + i] = ArrayOf(outputs[i], requests[i]);
+  }
+  AsMxnetError([&] { ExecutionIn(context, arrays).Run(*node.route); });
+}
+
+// The backward route's arrays are the call's, its results, then dy.
+std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
+                                      const std::vector<nnvm::NodeEntry>& heads) {
+  const Node& own = NodeOf(forward->attrs);
+  const int arrays = own.inputs.size(), dy = arrays + own.route->results.size();
+  Node node{own.route->backward, {}, dy + 1};
+  const nnvm::ObjectPtr backward = nnvm::Node::Create();
+  for (int i = 0; i <= dy; ++i) {
+    if (!Reads(*node.route, i)) continue;
+    node.inputs.push_back(i);
+    backward->inputs.push_back(i == dy       ? heads[0]
+                               : i < arrays ? forward->inputs[i]
+                                             : nnvm::NodeEntry(forward, i - arrays, 0));
+  }
+  backward->attrs.op = backward_op;
+  backward->attrs.name = forward->attrs.name + "_backward";
+  backward->attrs.parsed = std::move(node);
+  backward->control_deps.push_back(forward);
+  std::vector<nnvm::NodeEntry> gradients;
+  for (int i = 0; i < arrays; ++i) gradients.emplace_back(backward, i, 0);
+  return gradients;
+}
+
+const Op* Register(const char* name) {
+  Op& op = dmlc::Registry<Op>::Get()->__REGISTER_OR_GET__(name);
+  op.get_num_inputs = [](const NodeAttrs& attrs) { return NodeOf(attrs).inputs.size(); };
+  op.get_num_outputs = [](const NodeAttrs& attrs) { return NodeOf(attrs).route->results.size(); };
+  *Attribute<mxnet::FResourceRequest>(&op, "FResourceRequest", true) = AskForTempSpace;
+  for (const bool on_gpu : {false, true}) {
+    if (auto* slot = Attribute<mxnet::FCompute>(&op, ComputeName(on_gpu), true)) *slot = RunNode;
+  }
+  return &op;
+}
+
+PyObject *handle_name, *value_name, *amp_flag_name;
+
+// Null if the object or its attribute is missing. The result is only good for its address.
+PyObject* Member(PyObject* object, PyObject* name) {
+  PyObject* member = object ? PyObject_GetAttr(object, name) : nullptr;
+  member ? Py_DecRef(member) : PyErr_Clear();
+  return member;
+}
+
+// Null for anything but an array.
+NDArray* ArrayIn(PyObject* object) {
+  if (!PyType_IsSubtype(object->type, interface.array_type)) return nullptr;
+  PyObject* handle = PyObject_GetAttr(object, handle_name);
+  PyObject* value = handle ? PyObject_GetAttr(handle, value_name) : nullptr;
+  void* array = value ? PyLong_AsVoidPtr(value) : nullptr;
+  Py_DecRef(handle);
+  Py_DecRef(value);
+  if (!array) PyErr_Clear();
+  return static_cast<NDArray*>(array);
+}
+
+class Call {
+ public:
+  explicit Call(PyObject* arrays) : objects_(arrays), arrays_(PyTuple_Size(arrays)) {
+    for (size_t i = 0; i < arrays_.size(); ++i) arrays_[i] = ArrayIn(PyTuple_GetItem(arrays, i));
+  }
+
+  bool Describe(Key* key) const {
+    int is_tracing = 0;
+    if (interface.is_tracing) interface.is_tracing(&is_tracing);
+    if (is_tracing) return false;
+    key->Put(IsRecording());
+    key->PutAddress(Member(PyDict_GetItem(interface.modules, interface.amp_module), amp_flag_name));
+    for (size_t i = 0; i < arrays_.size(); ++i) {
+      if (!arrays_[i]) return false;
+      const NDArray& array = *arrays_[i];
+      const mxnet::Context where = ContextOf(array);
+      key->PutAddress(PyTuple_GetItem(objects_, i)->type);
+      key->Put(array.dtype_, where.dev_type, where.dev_id, array.shape_.ndim());
+      if (array.shape_.ndim() < 0) return false;
+      key->PutAll(array.shape_);
+    }
+    return true;
+  }
+
+  PyObject* Run(const RoutePointer& route) const {
+    return route->steps.empty() ? CallFunction(*route, objects_) : Queue(route);
+  }
+
+  static void Raise(const std::exception& error) { PyErr_SetString(PyExc_RuntimeError, error.what()); }
+
+ private:
+  static mxnet::Context ContextOf(const NDArray& array) {
+    int type, id;
+    MXNDArrayGetContext(const_cast<NDArray*>(&array), &type, &id);
+    return mxnet::Context::Create(static_cast<mxnet::Context::DeviceType>(type), id);
+  }
+
+  PyObject* Queue(const RoutePointer& route) const {
+    mxnet::Context where = ContextOf(*arrays_[0]);
+    if (where.dev_mask() == kCpu && where.dev_type != where.kCPU) where = mxnet::Context::CPU();
+    std::vector<std::unique_ptr<void, int (*)(void*)>> owned;
+    std::vector<NDArray*> results;
+    for (const std::optional<Layout>& layout : route->results) {
+      NDArrayHandle result;
+      if (interface.create(layout->sizes.data(), layout->sizes.size(), where.dev_type, where.dev_id,
+                           true, layout->dtype, &result)) {
+        throw std::runtime_error(MXGetLastError());
+      }
+      owned.emplace_back(result, MXNDArrayFree);
+      results.push_back(static_cast<NDArray*>(result));
+    }
+    Node node{route, std::vector<int>(arrays_.size()), int(arrays_.size())};
+    std::iota(node.inputs.begin(), node.inputs.end(), 0);
+    NodeAttrs attrs;
+    attrs.op = forward_op;
+    attrs.parsed = std::move(node);
+    {
+      WithoutGil others_may_run;  // MXNet's naive engine runs the kernel at once
+      const std::vector<OpReqType> requests(results.size(), mxnet::kWriteTo);
+      mxnet::Imperative& imperative = *mxnet::Imperative::Get();
+      imperative.InvokeOp(where, attrs, arrays_, results, requests, mxnet::DispatchMode::kFCompute);
+      if (route->backward) imperative.RecordOp(std::move(attrs), arrays_, results);
+    }
+    PyObject* handle = PyLong_FromVoidPtr(owned[0].release());
+    PyObject* result = PyObject_CallFunctionObjArgs(route->helper.get(), handle, nullptr);
+    Py_DecRef(handle);
+    return result;
+  }
+
+  PyObject* const objects_;
+  std::vector<NDArray*> arrays_;
+};
+
+}  // namespace
+}  // namespace tvmops
+
+extern "C" [[gnu::visibility("default")]] PyObject* tvmops_functions(const void* interface) {
+  using namespace tvmops;
+  tvmops::interface = *static_cast<const Interface*>(interface);
+  handle_name = PyUnicode_InternFromString("handle");
+  value_name = PyUnicode_InternFromString("value");
+  amp_flag_name = PyUnicode_InternFromString("_amp_initialized");
+  forward_op = Register("_tvmops");
+  backward_op = Register("_backward_tvmops");
+  *Attribute<nnvm::FGradient>(forward_op, "FGradient", true) = Gradient;
+  *Attribute<nnvm::TIsBackward>(backward_op, "TIsBackward", true) = true;
+  return Functions<Call>::Export();
+}

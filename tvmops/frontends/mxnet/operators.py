@@ -1,0 +1,302 @@
+"""Each operator in MXNet's own functions, for arrays and symbols. A symbol has no shape."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from tvmops.errors import InputError
+from tvmops.frontends.affine import with_gamma_and_beta
+from tvmops.frontends.framework import Array, Call, Runner
+from tvmops.frontends.matrices import on_matrices
+from tvmops.frontends.mxnet.builds import GAMMA_IS_PER_GROUP
+from tvmops.ops.activations import GELU_CUBIC, GELU_LINEAR
+from tvmops.ops.conv2d import CONV2D, pairs
+from tvmops.ops.dense import DENSE
+from tvmops.ops.dot import DOT
+from tvmops.ops.lines import LineOperator
+from tvmops.workload import Options
+
+NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
+
+_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+_SATURATED = 16  # gelu_tanh's gate is 0 or 1 long before this, and its cube still fits float16
+_ACTIVATIONS: dict[str | None, Callable[[Any, Array], Array]] = {
+    None: lambda front, z: z,
+    "relu": lambda front, z: front.relu(z),
+    "silu": lambda front, z: z * front.sigmoid(z),
+    "gelu": lambda front, z: z * (front.erf(z * math.sqrt(0.5)) * 0.5 + 0.5),
+    "gelu_tanh": lambda front, z: z * _tanh_gate(front, front.clip(z, -_SATURATED, _SATURATED)),
+}
+
+
+# MXNet 2 traces a hybridized block by running it on real arrays.
+is_tracing = getattr(getattr(mx, "_deferred_compute", None), "is_deferred_compute", lambda: False)
+
+
+def native(call: Call) -> Runner:
+    if isinstance(call.operator, LineOperator) and 0 in call.result_shape:
+        # MXNet's own fail on this, some by a division by zero that ends the process.
+        return lambda x, *_: x.copy().reshape(call.result_shape)
+    if call.operator.name in ("batch_dot", "dense", "conv2d") and any(0 in s for s in call.shapes):
+        return _empty_product(call)
+    return _OPERATORS[call.operator.name](call)
+
+
+def through_float32(call: Call, run: Runner) -> Runner:
+    """For a dtype that MXNet's operator lacks."""
+
+    def widened(*arrays: Array, out: Array = None) -> Array:
+        if call.dtype == "float16" and mx.autograd.is_recording():
+            arrays = tuple(array * 1 for array in arrays)  # a cast ignores grad_req="add"
+        result = cast(run(*(cast(array, "float32") for array in arrays)), call.dtype)
+        return result if out is None else result.copyto(out)
+
+    return widened
+
+
+def in_one_product(call: Call, attributes: Options) -> Runner | None:
+    """One replaced operator with these attributes, on the workload's matrices.
+
+    None for a convolution on a CPU, whose backward pass lacks half precision and NHWC.
+    """
+    assert call.workload
+    if call.operator is CONV2D:
+        return _conv2d(call, attributes) if call.kind == "cuda" else None
+    if call.operator is DENSE:
+        sizes = {"num_hidden": call.shapes[1][0], "no_bias": len(call.shapes) == 2}
+        multiply = functools.partial(mx.nd.FullyConnected, **sizes, **attributes)
+    else:
+        multiply = functools.partial(
+            getattr(mx.nd, call.operator.name), **dict(call.workload.options), **attributes
+        )
+    product = on_matrices(call, _through_nd(call, multiply))
+    if not call.options.get("activation"):
+        return product
+    activate = _activation(call)
+    if call.dtype == "bfloat16" or (call.dtype, call.kind) == ("float16", "cpu"):
+        activate = through_float32(call, activate)
+    return lambda *arrays: activate(product(*arrays))
+
+
+def is_numpy_dot(call: Call) -> bool:
+    """np.dot sums over b's second last axis, which is the first only up to two axes."""
+    is_plain = call.operator is DOT and call.workload and not call.workload.options
+    return bool(is_plain and _is_numpy_like(call) and len(call.shapes[1]) <= 2)
+
+
+def cast(array: Array, dtype: str) -> Array:
+    if isinstance(array, mx.np.ndarray) and dtype == "bfloat16":  # which mx.np does not know
+        return cast(array.as_nd_ndarray(), dtype).as_np_ndarray()
+    return array.astype(_BFLOAT16 if dtype == "bfloat16" else dtype)
+
+
+def fill_with_zeros(array: Array) -> None:
+    if array.size:
+        mx.nd.zeros(array.shape, array.ctx).copyto(array.as_nd_ndarray())
+
+
+def _activation(call: Call) -> Runner:
+    return _through_nd(call, functools.partial(_ACTIVATIONS[call.options["activation"]], mx.nd))
+
+
+def _tanh_gate(front: Any, z: Array) -> Array:
+    return front.sigmoid(z * (z * z * GELU_CUBIC + GELU_LINEAR))
+
+
+def _is_numpy_like(call: Call) -> bool:
+    return issubclass(call.array_type, NUMPY_LIKE)
+
+
+def _front(call: Call) -> Any:
+    return mx.nd if call.workload else mx.sym
+
+
+def _numpy_front(call: Call) -> Any:
+    return mx.np if call.workload else mx.sym.np
+
+
+def _dot(call: Call) -> Runner:
+    are_vectors = [len(shape) for shape in call.shapes] == [1, 1]  # nd.dot will not transpose these
+    flags = {name: True for name, value in call.options.items() if value and not are_vectors}
+    axes = [0 if "transpose_a" in flags else -1], [-1 if "transpose_b" in flags else 0]
+
+    def tensordot(a: Array, b: Array, out: Array = None) -> Array:
+        result = _numpy_front(call).tensordot(a, b, axes)
+        return result if out is None else result.copyto(out)
+
+    if not _is_numpy_like(call):
+        return functools.partial(_front(call).dot, **flags)
+    if is_numpy_dot(call):
+        run: Runner = mx.np.dot
+        return run
+    if call.has_out or not call.result_shape or any(0 in shape for shape in call.shapes):
+        return tensordot
+    return _through_nd(call, functools.partial(mx.nd.dot, **flags))  # tensordot ignores "add"
+
+
+def _batch_dot(call: Call) -> Runner:
+    flags = {name: bool(value) for name, value in call.options.items()}
+    return _through_nd(call, functools.partial(_front(call).batch_dot, **flags))
+
+
+def _dense(call: Call) -> Runner:
+    front, activate = _front(call), _ACTIVATIONS[call.options["activation"]]
+
+    def run(x: Array, weight: Array, bias: Array = None) -> Array:
+        if call.workload and len(call.shapes[0]) > 1:
+            options = {"num_hidden": call.shapes[1][0], "no_bias": bias is None, "flatten": False}
+            return activate(front, front.FullyConnected(x, weight, bias, **options))
+        product = front.dot(x, weight, transpose_b=True)
+        return activate(front, product if bias is None else front.broadcast_add(product, bias))
+
+    return _through_nd(call, run)
+
+
+def _conv2d(call: Call, attributes: Options | None = None) -> Runner:
+    front, activate = _front(call), _ACTIVATIONS[call.options["activation"]]
+    geometry = dict(zip(["stride", "pad", "dilate"], pairs(call.options).values(), strict=True))
+    is_nhwc = call.options["layout"] == "NHWC"
+
+    def convolve(x: Array, weight: Array, bias: Array, layout: str) -> Array:
+        shape = weight.shape if call.workload else _shape_of_symbol(weight)
+        kernel = shape[2:] if layout == "NCHW" else shape[1:3]
+        sizes = {"kernel": kernel, "num_filter": shape[0], "num_group": call.options["groups"]}
+        options = geometry | sizes | {"no_bias": bias is None, "layout": layout}
+        return activate(front, front.Convolution(x, weight, bias, **options, **attributes or {}))
+
+    def run(x: Array, weight: Array, bias: Array = None) -> Array:
+        if not is_nhwc or call.kind == "cuda":  # only cuDNN takes NHWC
+            return convolve(x, weight, bias, call.options["layout"])
+        x, weight = (front.transpose(each, (0, 3, 1, 2)) for each in (x, weight))
+        return front.transpose(convolve(x, weight, bias, "NCHW"), (0, 2, 3, 1))
+
+    return _through_nd(call, run)
+
+
+def _shape_of_symbol(weight: Array) -> Any:
+    (shape,) = weight.infer_shape_partial()[1] or [None]
+    if not shape or min(shape) < 1:
+        raise InputError("conv2d of symbols needs a weight that was declared with its whole shape")
+    return shape
+
+
+def _empty_product(call: Call) -> Runner:
+    """MXNet's own fail on these. Only mx.np has them."""
+
+    def run(*arrays: Array) -> Array:
+        # The sums keep the operands in the graph, so that they get their gradients.
+        nothing = arrays[0].sum() * arrays[1].sum() * 0
+        result = mx.np.zeros(call.result_shape, nothing.dtype, ctx=nothing.ctx) + nothing
+        if call.operator.name != "dense" or not result.size:
+            return result
+        return _activation(call)(result + arrays[2] if arrays[2:] else result)
+
+    return run
+
+
+def _softmax(call: Call) -> Runner:
+    extensions = mx.npx if call.workload else mx.sym.npx
+    softmax = (extensions if _is_numpy_like(call) else _front(call)).softmax
+    given = {name: value for name, value in call.options.items() if value is not None}
+    return functools.partial(softmax, **given)
+
+
+def _layernorm(call: Call) -> Runner:
+    front, axis, eps = _front(call), call.options["axis"], call.options["eps"]
+
+    def run(x: Array, gamma: Array, beta: Array) -> Array:
+        return front.LayerNorm(x, *_both(call, x, axis, gamma, beta), axis=axis, eps=eps)
+
+    return _through_nd(call, with_gamma_and_beta(call, run))
+
+
+def _groupnorm(call: Call) -> Runner:
+    front, groups, eps = _front(call), call.options["num_groups"], call.options["eps"]
+    activate = _ACTIVATIONS[call.options["activation"]]
+
+    def normalise(planes: Array, gamma: Array, beta: Array) -> Array:
+        if not GAMMA_IS_PER_GROUP:
+            affine = _both(call, planes, 1, gamma, beta)
+            return front.GroupNorm(planes, *affine, num_groups=groups, eps=eps)
+        if call.workload:
+            ones = front.ones((groups,), planes.ctx, planes.dtype)
+        else:  # only a part of x can lend its dtype
+            corner = front.slice(front.BlockGrad(planes), (0, 0, 0), (1, groups, 1))
+            ones = front.ones_like(corner).reshape(-1)
+        result = front.GroupNorm(planes, ones, front.zeros_like(ones), num_groups=groups, eps=eps)
+        for apply, parameter in [(front.broadcast_mul, gamma), (front.broadcast_add, beta)]:
+            if parameter is not None:
+                result = apply(result, parameter.reshape((1, -1, 1)))
+        return result
+
+    def channels_first(x: Array, gamma: Array, beta: Array) -> Array:
+        planes = normalise(front.reshape(x, (0, 0, -1)), gamma, beta)
+        return front.reshape_like(activate(front, planes), x)
+
+    def channels_last(x: Array, gamma: Array, beta: Array) -> Array:
+        return front.swapaxes(channels_first(front.swapaxes(x, 1, -1), gamma, beta), 1, -1)
+
+    run = channels_first if call.options["layout"] == "NCHW" else channels_last
+    return _through_nd(call, with_gamma_and_beta(call, run))
+
+
+def _both(call: Call, x: Array, axis: int, gamma: Array, beta: Array) -> tuple[Array, Array]:
+    """MXNet's operators need gamma and beta."""
+    front = _front(call)
+    if gamma is None and beta is None:
+        if call.workload:
+            beta = front.zeros(x.shape[axis], x.ctx, x.dtype)
+        else:
+            beta = front.zeros_like(front.sum(x, axis=axis, exclude=True))
+    if gamma is None:
+        return front.ones_like(beta), beta
+    return gamma, front.zeros_like(gamma) if beta is None else beta
+
+
+def _through_nd(call: Call, run: Runner) -> Runner:
+    """mx.np lacks some operators, and its arrays are mx.nd's under another class."""
+
+    def converting(*arrays: Array) -> Array:
+        return run(*(array.as_nd_ndarray() for array in arrays)).as_np_ndarray()
+
+    return converting if _is_numpy_like(call) else run
+
+
+def _arithmetic(call: Call, numpy_name: str, name: str) -> Runner:
+    if _is_numpy_like(call):
+        run: Runner = getattr(_numpy_front(call), numpy_name)
+    else:
+        kind = "elemwise" if len(set(call.shapes)) == 1 else "broadcast"
+        run = getattr(_front(call), f"{kind}_{name}")
+    return run
+
+
+def _copy(call: Call) -> Runner:
+    if call.workload:
+        return lambda x: x.copy()
+    return _through_nd(call, mx.sym.identity)
+
+
+def _sum(call: Call) -> Runner:
+    front = _numpy_front(call) if _is_numpy_like(call) else _front(call)
+    return functools.partial(front.sum, axis=call.options["axis"])
+
+
+_OPERATORS: dict[str, Callable[[Call], Runner]] = {
+    "dot": _dot,
+    "batch_dot": _batch_dot,
+    "dense": _dense,
+    "addmm": lambda call: lambda a, b, bias: mx.nd.broadcast_add(mx.nd.dot(a, b), bias),
+    "conv2d": _conv2d,
+    "softmax": _softmax,
+    "layernorm": _layernorm,
+    "groupnorm": _groupnorm,
+    "add": lambda call: _arithmetic(call, "add", "add"),
+    "mul": lambda call: _arithmetic(call, "multiply", "mul"),
+    "copy": _copy,
+    "sum": _sum,
+}

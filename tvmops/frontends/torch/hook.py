@@ -1,0 +1,119 @@
+"""The hook below PyTorch's autograd, in native/."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tvmops import device
+from tvmops.device import Device
+from tvmops.errors import TvmopsError
+from tvmops.frontends.framework import Array, Call, Runner
+from tvmops.frontends.hook import Declined, Hook
+from tvmops.frontends.torch import gradients, lowering, operators, tensors
+from tvmops.ops import OPERATORS
+from tvmops.ops.normalisation import Normalisation
+from tvmops.runtime import glue, modes, table
+from tvmops.runtime.routing import Lowered
+from tvmops.workload import Shape, Workload
+
+_C: Any = torch._C
+_FOLDER = Path(torch.__file__).parent
+_CONDITIONS = 3  # words, that native/tensors.h puts before the arguments
+_STASH = "tvmops mode"
+
+
+class TorchHook(Hook):
+    operators = [f"aten::{name}" for name in lowering.OPERATORS]
+    exercised = {
+        ("dense 2x3 4x3 float32 bias", ()),
+        ("layernorm 2x4 float32 gamma=none beta=none", (0.25,)),
+        ("dot 2x4 2x3 float32 transpose_a", ()),
+    }
+    _lowerings = list(lowering.OPERATORS.values())
+
+    def recipe(self) -> glue.Library:
+        sources = [Path(__file__).parent / "native" / name for name in ("aten.cc", "functions.cc")]
+        options = [
+            *("-std=c++20", "-fvisibility=hidden", f"-I{_FOLDER / 'include'}"),
+            f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+            *(f"-L{_FOLDER / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"),
+        ]
+        return glue.Library(
+            "torch-hook", sources, options, (torch.__version__, torch.version.git_version)
+        )
+
+    def open(self, library: ctypes.CDLL) -> Sequence[Any]:
+        if torch.version.cuda:
+            cuda = ctypes.CDLL(str(_FOLDER / "lib" / "libtorch_cuda.so"))
+            library.tvmops_use_cuda(cuda.aoti_torch_get_current_cuda_stream)
+        library.tvmops_functions.restype = ctypes.py_object
+        return tuple(library.tvmops_functions(ctypes.py_object(torch.OutOfMemoryError)))
+
+    def replace_operators(self, library: ctypes.CDLL, number: int) -> None:
+        library.tvmops_replace.restype = ctypes.c_char_p
+        for position, full_name in enumerate(lowering.OPERATORS):
+            name, _, overload = full_name.encode().partition(b".")
+            only_in_backward = full_name in lowering.ONLY_IN_BACKWARD
+            if error := library.tvmops_replace(number, position, name, overload, only_in_backward):
+                raise TvmopsError(error.decode(errors="replace"))
+        modes.observers.append(_stash)
+        if modes.thread.mode:
+            _stash(modes.thread.mode)
+
+    def lower(self, operator: int, key: list[int]) -> tuple[Lowered, Sequence[Device]]:
+        lower = self._lowerings[operator]
+        is_counted = lower is not lowering.bias_gradient
+        arguments = tensors.arguments(iter(key[_CONDITIONS:]))
+        given = [each for each in arguments if isinstance(each, tensors.Tensor)]
+        if not given or any(each.gpu != given[0].gpu for each in given):
+            raise Declined("its arguments are unusual" * is_counted)
+        if any(0 in each.shape for each in given):
+            raise Declined("an array is empty" * is_counted)
+        where = device.find("cuda", given[0].gpu) if given[0].is_cuda else device.cpu()
+        return lower(*arguments), [where]
+
+    def exercise(self) -> None:
+        import tvmops
+
+        x, weight = torch.ones(2, 3), torch.ones(4, 3, requires_grad=True)
+        torch.layer_norm(
+            torch.nn.functional.linear(x, weight, weight[:, 0] * 1), [4], eps=0.25
+        ).sum().backward()
+        if any(tvmops.dot(x, x, transpose_b=True).tolist() != [[3, 3]] * 2 for _ in range(2)):
+            raise TvmopsError("it misreads this build's tensors")
+
+    def layout(self, shape: Shape, dtype: str) -> table.Layout:
+        return tensors.layout_of(shape, dtype)
+
+    def result_layout(self, call: Call, first: Array) -> table.Layout:
+        return self.layout(call.result_shape, call.dtype)._replace(
+            strides=operators.result_strides(call, first)
+        )
+
+    def helper(self, call: Call, outputs: Sequence[str]) -> Callable[..., Any]:
+        return functools.partial(gradients.of_saved, call, (*call.names, *outputs))
+
+    def product(self, call: Call, mode: modes.Mode) -> tuple[Runner, int]:
+        return operators.in_one_product(call), mode.number
+
+    def variants(self, workload: Workload, device: Device) -> Iterator[Workload]:
+        if isinstance(operator := OPERATORS[workload.operator], Normalisation) and not workload.get(
+            "activation"
+        ):
+            yield operator.saving(
+                workload,
+                "rstd",
+                lowering.saved_dtype(operator, workload.dtype, device.kind == "cuda"),
+            )
+
+
+def _stash(mode: modes.Mode | None) -> None:
+    """Autograd hands what is stashed to its own threads."""
+    if mode or not hasattr(_C, "_remove_obj_from_tls"):
+        _C._stash_obj_in_tls(_STASH, mode.number if mode else 0)
+    elif _C._is_key_in_tls(_STASH):
+        _C._remove_obj_from_tls(_STASH)

@@ -1,0 +1,166 @@
+// The tvmops functions on PyTorch's tensors.
+//
+// A route's helper is `gradients(dy, *saved)` in PyTorch's own operators, for the backward passes
+// that must be differentiated, batched or traced themselves.
+#include "functions.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "tensors.h"
+
+// From torch/csrc/autograd/python_variable.h, which needs Python's headers.
+extern PyObject *THPVariableClass, *ParameterClass;
+PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
+
+namespace tvmops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+struct TensorObject {
+  PyObject head;
+  at::Tensor tensor;
+};
+
+const at::Tensor& Unwrap(PyObject* object) { return reinterpret_cast<TensorObject*>(object)->tensor; }
+
+struct SavedRoute final : torch::CustomClassHolder {
+  explicit SavedRoute(RoutePointer route) : route(std::move(route)) {}
+  const RoutePointer route;
+};
+
+// The forward kernel has run. The backward route's arrays are the call's, its results, then dy.
+struct Kernels final : torch::autograd::Function<Kernels> {
+  static at::Tensor forward(AutogradContext* context, at::TensorList, const RoutePointer& route,
+                            const Tensors* tensors) {
+    variable_list saved;
+    for (size_t i = 0; i < tensors->size(); ++i) {
+      saved.push_back(Reads(*route->backward, i) ? (*tensors)[i] : at::Tensor());
+    }
+    context->save_for_backward(std::move(saved));
+    context->saved_data["route"] = c10::IValue::make_capsule(c10::make_intrusive<SavedRoute>(route));
+    return (*tensors)[tensors->size() - route->results.size()];
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list dy) {
+    const Route& route = *static_cast<SavedRoute&>(*context->saved_data["route"].toCapsule()).route;
+    const variable_list saved = context->get_saved_variables();
+    const bool is_watched = c10::GradMode::is_enabled() || !IsOrdinary(dy[0]) ||
+                            c10::impl::TorchDispatchModeTLS::stack_len();
+    variable_list gradients = is_watched ? ByPyTorch(route, dy[0], saved) : ByKernel(route, dy[0], saved);
+    gradients.resize(gradients.size() + 2);  // forward's other arguments
+    return gradients;
+  }
+
+  static variable_list ByKernel(const Route& route, const at::Tensor& dy, const variable_list& saved) {
+    const Route& backward = *route.backward;
+    // dy comes in any layout, and so may what a hook has stored and restored.
+    auto in_layout = [](const at::Tensor& tensor, const Layout& layout) {
+      const bool fits = !tensor.defined() || tensor.strides() == c10::IntArrayRef(layout.strides);
+      return fits ? tensor : CopyTo(layout, tensor);
+    };
+    Tensors tensors;
+    for (const auto* layouts : {&backward.results, &route.results}) {
+      for (const auto& layout : *layouts) tensors.push_back(in_layout(saved[tensors.size()], *layout));
+    }
+    tensors.push_back(in_layout(dy, *route.results[0]));
+    RunKernels(backward, &tensors, dy.device());
+    return {tensors.end() - backward.results.size(), tensors.end()};
+  }
+
+  static variable_list ByPyTorch(const Route& route, const at::Tensor& dy, const variable_list& saved) {
+    WithGil gil;
+    PyObject* arguments = PyTuple_New(1 + saved.size());
+    for (size_t i = 0; i <= saved.size(); ++i) {
+      PyTuple_SetItem(arguments, i, THPVariable_Wrap(i ? saved[i - 1] : dy));
+    }
+    PyObject* found = PyObject_Call(route.helper.get(), arguments, nullptr);
+    Py_DecRef(arguments);
+    if (!found) PyErr_Print();
+    TORCH_CHECK(found, "tvmops could not compute a gradient; the cause is printed above");
+    variable_list gradients;
+    for (ssize_t i = 0; i < PyTuple_Size(found); ++i) {
+      gradients.push_back(Unwrap(PyTuple_GetItem(found, i)));
+    }
+    Py_DecRef(found);
+    return gradients;
+  }
+};
+
+// The nodes that this thread has made since `first`.
+void PinMode(torch::autograd::Node* node, uint64_t first, Mode mode) {
+  if (!node || node->sequence_nr() < first || node->sequence_nr() >= at::sequence_number::peek()) {
+    return;
+  }
+  node->add_pre_hook(std::make_unique<PinnedMode>(mode));
+  for (const auto& edge : node->next_edges()) PinMode(edge.function.get(), first, mode);
+}
+
+class Call {
+ public:
+  explicit Call(PyObject* arrays) : arrays_(arrays), count_(PyTuple_Size(arrays)) {}
+
+  bool Describe(Key* key) const {
+    if (at::impl::torch_function_mode_enabled()) return false;
+    // These sets show autocast, inference mode, tracers, transforms and dispatch modes.
+    const auto local = c10::impl::tls_local_dispatch_key_set();
+    key->Put(local.included_.raw_repr(), local.excluded_.raw_repr(), c10::GradMode::is_enabled());
+    for (ssize_t i = 0; i < count_; ++i) {
+      PyObject* array = PyTuple_GetItem(arrays_, i);
+      const auto* type = reinterpret_cast<PyObject*>(array->type);
+      if (type != THPVariableClass && type != ParameterClass) return false;
+      const at::Tensor& tensor = Unwrap(array);
+      if (!IsOrdinary(tensor) || tensor._fw_grad(0).defined()) return false;
+      if (i == 0) PutConditions(key, tensor.device());
+      key->Put(tensor.requires_grad(), reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16);
+      PutTensor(key, tensor);
+    }
+    if (local.excluded_.has_all(c10::autocast_dispatch_keyset)) return true;
+    key->Put(at::autocast::get_autocast_dtype(c10::kCPU), at::autocast::get_autocast_dtype(c10::kCUDA));
+    return true;
+  }
+
+  PyObject* Run(const RoutePointer& route) const {
+    if (!route->steps.empty()) return THPVariable_Wrap(Launch(route));
+    if (route->function_mode <= kNoMode) return CallFunction(*route, arrays_);
+    const uint64_t first = at::sequence_number::peek();
+    PyObject* result = CallFunction(*route, arrays_);
+    if (result) PinMode(Unwrap(result).grad_fn().get(), first, route->function_mode);
+    return result;
+  }
+
+  static void Raise(const std::exception& error) {
+    const auto* own = dynamic_cast<const c10::Error*>(&error);
+    const bool is_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error);
+    PyErr_SetString(is_memory ? out_of_memory : PyExc_RuntimeError,
+                    own ? own->what_without_backtrace() : error.what());
+  }
+
+  static inline PyObject* out_of_memory;
+
+ private:
+  at::Tensor Launch(const RoutePointer& route) const {
+    Tensors tensors;
+    for (ssize_t i = 0; i < count_; ++i) tensors.push_back(Unwrap(PyTuple_GetItem(arrays_, i)));
+    WithoutGil others_may_run;
+    RunKernels(*route, &tensors, tensors[0].device());
+    if (!route->backward) return tensors[count_];
+    return Kernels::apply(at::TensorList(tensors.data(), count_), route, &tensors);
+  }
+
+  PyObject* const arrays_;
+  const ssize_t count_;
+};
+
+}  // namespace
+}  // namespace tvmops
+
+extern "C" [[gnu::visibility("default")]] PyObject* tvmops_functions(PyObject* out_of_memory) {
+  tvmops::Call::out_of_memory = out_of_memory;
+  return tvmops::Functions<tvmops::Call>::Export();
+}

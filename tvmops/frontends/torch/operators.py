@@ -1,0 +1,167 @@
+"""Each operator in PyTorch's own functions."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+from tvmops.frontends.affine import with_gamma_and_beta
+from tvmops.frontends.framework import Array, Call, Runner
+from tvmops.frontends.matrices import dot_of_matrices, on_matrices, product_of_stacks
+from tvmops.frontends.torch.tensors import layout_of
+from tvmops.ops.conv2d import CONV2D, pairs
+from tvmops.runtime.table import contiguous_strides
+from tvmops.workload import Shape
+
+#: Any other subclass may give operators its own meaning.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+#: By the number of axes.
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+_is_transforming = torch._C._are_functorch_transforms_active  # vmap knows no memory formats
+ACTIVATIONS: dict[str, Runner] = {
+    "relu": torch.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
+
+
+def native(call: Call) -> Runner:
+    return _OPERATORS[call.operator.name](call)
+
+
+def in_one_product(call: Call) -> Runner:
+    """As `native`, but certain to call one GEMM or convolution, on the workload's own matrices."""
+    if call.operator is CONV2D:
+        return native(call)
+    assert call.workload
+    shapes = call.workload.shapes
+    run = native(
+        replace(call, shapes=shapes, result_shape=call.operator.result_shape(shapes, call.options))
+    )
+    return on_matrices(call, run)
+
+
+def result_strides(call: Call, first: Array) -> Shape:
+    shape = call.result_shape
+    keeps_strides = call.operator.is_elementwise or 1 not in shape  # such an axis may have any
+    if shape == call.shapes[0] and call.order != "other" and keeps_strides:
+        return tuple(first.stride())
+    layout = layout_of(shape, call.dtype, call.order == "channels_last")
+    return layout.strides or contiguous_strides(shape)
+
+
+def _conv2d(call: Call) -> Runner:
+    (stride, padding, dilation), groups = pairs(call.options).values(), call.options["groups"]
+
+    def channels_first(x: Array, weight: Array, bias: Array = None) -> Array:
+        return torch.conv2d(x, weight, bias, stride, padding, dilation, groups)
+
+    def channels_last(x: Array, weight: Array, bias: Array = None) -> Array:
+        return channels_first(x.movedim(-1, 1), weight.movedim(-1, 1), bias).movedim(1, -1)
+
+    run = channels_first if call.options["layout"] == "NCHW" else channels_last
+    # PyTorch also takes some slices, and images of one channel, for channels-last.
+    return _in_format(call, _activated(call, run), always=True)
+
+
+def _activated(call: Call, run: Runner) -> Runner:
+    activate = ACTIVATIONS.get(call.options["activation"])
+    return (lambda *arrays: activate(run(*arrays))) if activate else run
+
+
+def _softmax(call: Call) -> Runner:
+    axis, temperature = call.options["axis"], call.options["temperature"]
+    if temperature is None:
+        return _in_format(call, lambda x: torch.softmax(x, axis))
+    temperature = float(temperature)
+
+    def in_float32(x: Array) -> Array:
+        result = torch.softmax(x.float() / temperature, axis)
+        is_autocast = call.kind == "cuda" and torch.is_autocast_enabled("cuda")
+        return result if is_autocast else result.to(x.dtype)
+
+    is_half = call.dtype in ("float16", "bfloat16")
+    return _in_format(
+        call, in_float32 if is_half else lambda x: torch.softmax(x / temperature, axis)
+    )
+
+
+def _layernorm(call: Call) -> Runner:
+    (shape, *_), axis, eps = call.shapes, call.options["axis"], call.options["eps"]
+
+    def along_last(x: Array, gamma: Array, beta: Array) -> Array:
+        return torch.layer_norm(x, (x.size(-1),), gamma, beta, eps)
+
+    def along_other(x: Array, gamma: Array, beta: Array) -> Array:
+        return along_last(x.movedim(axis, -1), gamma, beta).movedim(-1, axis)
+
+    if axis in (-1, len(shape) - 1):
+        return _in_format(call, with_gamma_and_beta(call, along_last))
+    return _in_format(call, with_gamma_and_beta(call, along_other), always=True)
+
+
+def _groupnorm(call: Call) -> Runner:
+    groups, eps = call.options["num_groups"], call.options["eps"]
+
+    def normalise(x: Array, gamma: Array, beta: Array) -> Array:
+        if gamma is None and beta is not None:
+            gamma = torch.ones_like(beta)  # PyTorch's backward fails on beta alone
+        if not x.is_contiguous() and (_is_transforming() or _would_crash(x, gamma, beta)):
+            x = x.contiguous()
+        return torch.group_norm(x, groups, gamma, beta, eps)
+
+    channels_first = _activated(call, normalise)
+
+    def channels_last(x: Array, gamma: Array, beta: Array) -> Array:
+        return channels_first(x.movedim(-1, 1), gamma, beta).movedim(1, -1)
+
+    if call.options["layout"] == "NCHW":
+        return _in_format(call, with_gamma_and_beta(call, channels_first))
+    return _in_format(call, with_gamma_and_beta(call, channels_last), always=True)
+
+
+def _would_crash(x: Array, *parameters: Array) -> bool:
+    """PyTorch's channels-last backward on a CPU writes x's gradient even when there is none."""
+    trains = any(each is not None and each.requires_grad for each in parameters)
+    return trains and x.is_cpu and not x.requires_grad and torch.is_grad_enabled()
+
+
+def _sum(call: Call) -> Runner:
+    axis = call.options["axis"]
+    return torch.sum if axis is None else _in_format(call, lambda x: torch.sum(x, axis))
+
+
+def _in_format(call: Call, run: Runner, always: bool = False) -> Runner:
+    """Give the result a kernel's strides: channels-last if the input is, else contiguous."""
+    if call.order == "contiguous" and not always:
+        return run
+    is_channels_last = call.order == "channels_last"
+    form = CHANNELS_LAST[len(call.result_shape)] if is_channels_last else torch.contiguous_format
+
+    def run_in_format(*arrays: Array) -> Array:
+        result = run(*arrays)
+        return result if _is_transforming() else result.contiguous(memory_format=form)
+
+    return run_in_format
+
+
+_OPERATORS: dict[str, Callable[[Call], Runner]] = {
+    "dot": lambda call: dot_of_matrices(call, torch.mm),
+    "batch_dot": lambda call: product_of_stacks(
+        call, torch.bmm if len(call.result_shape) == 3 else torch.matmul
+    ),
+    "dense": lambda call: _activated(call, torch._C._nn.linear),
+    "addmm": lambda call: lambda a, b, bias: torch.addmm(bias, a, b),
+    "conv2d": _conv2d,
+    "softmax": _softmax,
+    "layernorm": _layernorm,
+    "groupnorm": _groupnorm,
+    "add": lambda call: torch.add,
+    "mul": lambda call: torch.mul,
+    "copy": lambda call: torch.clone,
+    "sum": _sum,
+}

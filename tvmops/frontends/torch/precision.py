@@ -1,0 +1,64 @@
+"""PyTorch's settings that trade a product's accuracy for speed, as a record names them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tvmops.device import Device
+from tvmops.frontends.framework import Call
+from tvmops.ops.operator import Operator
+
+# The public forms of these cost microseconds each.
+_C: Any = torch._C
+_FP16_SUMS, _CONVOLUTIONS = "fp16 accumulation", "convolutions in "
+
+
+def current(call: Call) -> str:
+    """Empty for PyTorch's default, which is TF32 for cuDNN and full precision elsewhere."""
+    read, is_convolution = _reader(call), call.operator.name == "conv2d"
+    if call.dtype != "float32" or read is None:
+        return _FP16_SUMS if read and read() else ""
+    precision: str = read().replace("none", "ieee")
+    if precision == ("tf32" if call.kind == "cuda" and is_convolution else "ieee"):
+        return ""
+    return _CONVOLUTIONS + precision if is_convolution else precision
+
+
+def _reader(call: Call) -> Callable[[], Any] | None:
+    """Of the setting that bears on the call, if one does."""
+    on_gpu, is_convolution = call.kind == "cuda", call.operator.name == "conv2d"
+    if call.operator.is_memory_bound:
+        return None
+    if call.dtype == "float32":
+        backend, kind = "cuda" if on_gpu else "mkldnn", "conv" if is_convolution else "matmul"
+        return functools.partial(_C._get_fp32_precision_getter, backend, kind)
+    may_sum_in_half = on_gpu and call.dtype == "float16" and not is_convolution
+    return _C._get_cublas_allow_fp16_accumulation if may_sum_in_half else None
+
+
+def _autocast_dtype(operator: Operator, kind: str) -> torch.dtype:
+    """Products go to half precision, and a GPU's reductions to float32."""
+    return torch.float32 if operator.is_memory_bound else torch.get_autocast_dtype(kind)
+
+
+def autocast_changes(call: Call) -> bool:
+    if call.operator.is_custom:
+        return True  # it may, in any of the operators of the user's fallback
+    if call.kind == "cpu" and call.operator.is_memory_bound:
+        return False
+    goal = _autocast_dtype(call.operator, call.kind)
+    return not call.operator.is_elementwise and goal != getattr(torch, call.dtype)
+
+
+def reproduce(precision: str, device: Device) -> None:
+    backends: Any = torch.backends
+    on_gpu = device.kind == "cuda"
+    if precision == _FP16_SUMS:
+        backends.cuda.matmul.allow_fp16_accumulation = True
+    elif precision.startswith(_CONVOLUTIONS):
+        convolutions = (backends.cudnn if on_gpu else backends.mkldnn).conv
+        convolutions.fp32_precision = precision.removeprefix(_CONVOLUTIONS)
+    else:
+        (backends.cuda if on_gpu else backends.mkldnn).matmul.fp32_precision = precision or "ieee"

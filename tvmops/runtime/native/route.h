@@ -1,0 +1,99 @@
+// How calls of one signature are served. tvmops/runtime/table.py builds routes, and the frameworks'
+// hooks run them on a call's arrays, which a route knows by their positions.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "launch.h"
+#include "python.h"
+
+namespace tvmops {
+
+using Counter = std::atomic<int64_t>;
+using Mode = int64_t;  // the number of a Python `Mode`
+constexpr int kScratch = -1;
+
+// Any thread may drop it, with or without the GIL.
+using PythonObject = std::shared_ptr<PyObject>;
+
+// An array that the framework is to allocate. The dtype is the framework's number for it.
+struct Layout {
+  int dtype;
+  std::vector<int64_t> sizes, strides;
+};
+
+struct Step {
+  Launch launch;
+  std::vector<int> arrays;  // for each operand, its position among the call's arrays, or kScratch
+  bool works_in_place;
+  Counter* calls;
+  Counter* detours;  // null if the kernel must run even where that takes copies
+};
+
+// Work that is left to the framework.
+struct Fallback {
+  int output;  // its position, or kScratch for the whole call
+  Counter* calls;
+};
+
+struct Route {
+  std::vector<Step> steps;  // one that may write over an input comes last
+  std::vector<Fallback> fallbacks;
+  std::optional<Launch> add;  // of two vectors, for outputs that accumulate
+  std::vector<std::pair<int, Layout>> copies;  // inputs that kernels need in another layout
+  std::vector<std::optional<Layout>> results;
+  std::vector<std::pair<int, std::shared_ptr<const Route>>> other_gpus;
+
+  // The rest is for the tvmops functions.
+  std::shared_ptr<const Route> backward;
+  PythonObject function;  // the framework's operator
+  Mode function_mode = 0;  // in which the hooks serve what `function` calls
+  PythonObject helper;     // see each framework's functions.cc
+};
+
+enum class Write { kNever, kOverwrite, kAdd };
+
+struct Array {
+  void* data = nullptr;
+  size_t bytes = 0;
+  Write write = Write::kOverwrite;
+};
+
+// One call's arrays, and where its kernels run.
+struct Execution {
+  const Array* arrays;
+  int device_id;
+  void* stream;
+  // Memory for one step, in any state and at any alignment. Empty if the framework gave none.
+  std::function<void*(size_t bytes)> scratch;
+
+  // False if the framework has to serve the call after all.
+  bool CanRun(const Route& route) const;
+  void Run(const Route& route, const Step& step) const;
+  void Run(const Route& route) const;
+};
+
+inline void Count(Counter* counter) {
+  if (counter) counter->fetch_add(1, std::memory_order_relaxed);
+}
+
+inline void CountDetours(const Route& route) {
+  for (const Step& step : route.steps) Count(step.detours);
+}
+
+inline bool Reads(const Route& route, int array) {
+  for (const Step& step : route.steps) {
+    for (int i = 0; i < step.launch.inputs; ++i) {
+      if (step.arrays[i] == array) return true;
+    }
+  }
+  return false;
+}
+
+bool IsCapturing(void* stream);
+
+}  // namespace tvmops
