@@ -14,6 +14,7 @@ COPY_PEER, NCHW_PEER = "copy", "NCHW"
 #: The most exact first.
 CLOCKS: dict[Clock, str] = {
     "kernel": "kernel time",
+    "bulked": "engine time, in bulks",
     "queued": "call time, queued",
     "waited": "call time, waiting for each",
 }

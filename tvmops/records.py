@@ -15,8 +15,9 @@ MARGIN = 0.03  # by which a kernel must beat the framework
 UNDECODABLE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 Microseconds = Annotated[float, Meta(gt=0)]
-#: GPU time under a CUDA graph; wall time of calls issued back to back; and with a wait after each.
-Clock = Literal["kernel", "queued", "waited"]
+#: GPU time under a CUDA graph; an engine's time for calls that were queued ahead; wall time of
+#: calls issued back to back; and with a wait after each.
+Clock = Literal["kernel", "bulked", "queued", "waited"]
 
 
 # None of these can be in a cycle, and collecting would double the time to read a large log.

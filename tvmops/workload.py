@@ -21,18 +21,19 @@ class Workload:
     options: tuple[tuple[str, Any], ...] = ()
 
     def __str__(self) -> str:
-        words = (_spell_option(*option) for option in self.options)
+        words = [_spell_option(*option) for option in self.options]
         return " ".join([self.operator, *map(spell_shape, self.shapes), self.dtype, *words])
 
     def get(self, option: str, default: Any = None) -> Any:
-        return dict(self.options).get(option, default)
+        return dict(self.options).get(option, default) if self.options else default
 
     @property
     def is_backward(self) -> bool:
         return bool(self.get("backward"))
 
     def without(self, option: str) -> "Workload":
-        return replace(self, options=tuple(each for each in self.options if each[0] != option))
+        others = tuple([each for each in self.options if each[0] != option])
+        return self if others == self.options else replace(self, options=others)
 
     def backward(self) -> "Workload":
         return replace(self, options=(*self.without("backward").options, ("backward", True)))

@@ -1,3 +1,6 @@
+import time
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -5,6 +8,7 @@ import tvmops
 from tests import references
 from tests.support import Front, assert_is_product, calls, log_a_race, run_script
 from tvmops import frontends
+from tvmops.runtime import counters
 
 if "mxnet" not in frontends.installed():
     pytest.skip("mxnet is not installed", allow_module_level=True)
@@ -49,6 +53,22 @@ def test_a_call_returns_before_its_operands_exist():
         print(result[0, 0].asscalar())
     """)
     assert output.split("\n")[:2] == ["in time", "16.0"]
+
+
+def test_a_bulk_is_timed_after_all_of_its_calls_are_queued():
+    ones, counted = mx.nd.ones((8, 8)), []
+
+    def call():
+        result = tvmops.dot(ones, ones)
+        time.sleep(0.01)
+        with mock.patch.object(counters, "waiters", []):
+            counted.append(calls("tuned"))
+        return result
+
+    with tvmops.mode("tuned"):
+        tvmops.dot(ones, ones).wait_to_read()
+        assert front.framework.bulk_seconds([lambda: call() + 1] * 3, front.device) > 0
+    assert (counted, calls("tuned")) == ([1, 1, 1], 4)
 
 
 def test_arrays_in_onednn_layouts():

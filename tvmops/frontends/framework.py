@@ -90,6 +90,7 @@ class Framework(ABC):
     strides: Callable[[Array], Hashable]
     has_autograd = True
     has_graphs = False  # CUDA graphs that a caller can capture
+    has_bulks = False  # of operators, that its engine runs with no wait between them
     #: Whether `dense` without a bias and a transposed `dot` are the same code in it.
     has_one_gemm = True
     hook: Hook | None = None
@@ -212,6 +213,10 @@ class Framework(ABC):
 
     def graph_timer(self, calls: Sequence[Callable[[], Array]]) -> Callable[[int], float]:
         """Captures the calls in a CUDA graph. The function returns the seconds of n replays."""
+        raise NotImplementedError
+
+    def bulk_seconds(self, calls: Sequence[Callable[[], Array]], device: Device) -> float:
+        """The time that the calls take once all of them have been queued."""
         raise NotImplementedError
 
     def tune_itself(self) -> None:  # noqa: B027

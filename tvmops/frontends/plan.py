@@ -65,7 +65,7 @@ class Plan:
             return None  # a hook's table is quicker still
         assert workload
         router = self._router(framework.caller(self._call))
-        on_record = policy.settings_on_record(workload, framework.name)
+        on_record = policy.settings_on_record(workload, router.device, framework.name)
         callers = [router.caller, *(replace(router.caller, settings=each) for each in on_record)]
         choices = [policy.choose(workload, router.device, each, self._mode) for each in callers]
         return (
@@ -138,7 +138,6 @@ class Plan:
         is_patchable = self._call.operator.is_custom or not self._framework.hook
         own = self._own
 
-        @functools.cache
         def native() -> table.Route:
             route = table.Route()
             route.add_fallback(counter)

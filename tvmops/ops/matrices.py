@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -68,6 +69,11 @@ class GemmLayout(Product[Gemm]):
         return te.compute(sizes[:3], result, "y")
 
 
+@functools.lru_cache(1024)  # a shape's first call asks several times
+def _plain_layout(dtype: str, options: tuple[tuple[str, Any], ...]) -> GemmLayout:
+    return GemmLayout(dtype, False, None, *((flag, True) in options for flag in TRANSPOSES))
+
+
 class MatrixOperator(ProductOperator):
     """Its workloads hold two matrices, or two stacks of them."""
 
@@ -78,8 +84,7 @@ class MatrixOperator(ProductOperator):
 
     def definition(self, workload: Workload) -> GemmLayout:
         """On compact operands, whatever the workload's strides."""
-        transposes = (workload.get(flag, False) for flag in TRANSPOSES)
-        return GemmLayout(workload.dtype, False, None, *transposes)
+        return _plain_layout(workload.dtype, workload.options)
 
     def sizes(self, workload: Workload) -> Gemm:
         (a, b), layout = workload.shapes, self.definition(workload)
@@ -161,7 +166,8 @@ class MatrixOperator(ProductOperator):
         return self.definition(workload).operands(self.sizes(workload))
 
     def runs(self, workload: Workload) -> Shape:
-        return tuple(each.shape[-1] for each in self._compact(workload))
+        (_, m, n, k), layout = self.sizes(workload), self.definition(workload)
+        return layout.a(m, k)[-1], layout.b(k, n)[-1], n
 
     def gradient_workload(self, name: str, workload: Workload) -> Workload:
         stack, (_, m, n, _) = workload.shapes[0][:-2], self.sizes(workload)

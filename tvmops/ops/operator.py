@@ -149,7 +149,7 @@ class Operator(ABC):
 
     def given(self, options: Options) -> tuple[str, ...]:
         """The names of a call's arrays."""
-        optional = (name for name in self.optional if options.get(name, self.optional_is_given))
+        optional = [name for name in self.optional if options.get(name, self.optional_is_given)]
         return (*self.required, *optional)
 
     def synonym(self, workload: Workload) -> Workload | None:
@@ -175,7 +175,7 @@ class Operator(ABC):
     def why_untunable(self, workload: Workload) -> str:
         if self.definition(workload) is None:
             return "no kernel takes it"
-        is_empty = not all(each.size for each in self.inputs(workload))
+        is_empty = not all(map(all, workload.shapes))
         return "it is empty, so there is nothing to time" if is_empty else ""
 
     def has_work(self, workload: Workload) -> bool:

@@ -72,12 +72,12 @@ def forget() -> None:
         cached.cache_clear()
 
 
-def settings_on_record(workload: Workload, framework: str) -> set[Settings]:
-    """Those under which anything bears on the workload, on any device."""
+def settings_on_record(workload: Workload, device: Device, framework: str) -> set[Settings]:
+    """Those under which anything bears on the workload."""
     return {
         comparison.settings
         for name in _names(workload)
-        for each in [name, *(near for _, near in _neighbours(name))]
+        for each in [name, *(near for _, near in _neighbours(name, device.name))]
         for record in _latest(each)
         for comparison in record.comparisons
         if comparison.framework == framework
@@ -113,7 +113,7 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
 def partner(forward: Workload, device: Device, caller: Caller, mode: Mode) -> Candidate:
     """The forward kernel that runs with a chosen backward one, whether or not it wins alone."""
     if mode.name == "auto" and not _fresh(forward, device):
-        logged = (each for _, near in _neighbours(forward) for _, each in _fresh(near, device))
+        logged = (each for _, near in _neighbours(forward, device.name) for _, each in _fresh(near, device))
         if borrowed := next((each for each in logged if each.serves(forward)), None):
             return borrowed
     candidate = choose(forward, device, caller, mode if mode.pick else TUNED).candidate
@@ -128,13 +128,14 @@ def tune_command(arguments: Sequence[str], kind: str, framework: str, threads: i
 
 
 @functools.cache
-def _neighbourhood() -> prediction.Neighbourhood:
-    return prediction.Neighbourhood(winners())
+def _neighbourhood(device_name: str) -> prediction.Neighbourhood:
+    logged = (text for text, own in winners().items() for each in own if each.device == device_name)
+    return prediction.Neighbourhood(dict.fromkeys(logged))
 
 
 @functools.lru_cache(_REMEMBERED)
-def _neighbours(workload: Workload) -> list[tuple[float, Workload]]:
-    return _neighbourhood().around(workload)
+def _neighbours(workload: Workload, device_name: str) -> list[tuple[float, Workload]]:
+    return _neighbourhood(device_name).around(workload)
 
 
 @functools.lru_cache(_REMEMBERED)
@@ -192,7 +193,7 @@ def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
     evidence = [
         prediction.Evidence(distance, near, *found)
         for name in _names(workload, caller)
-        for distance, near in _neighbours(name)
+        for distance, near in _neighbours(name, device.name)
         if (found := _evidence(near, device, caller))
     ]
     if not evidence:
@@ -226,16 +227,18 @@ def _judge(
 def _without_record(workload: Workload, device: Device, caller: Caller, doubt: str = "") -> Choice:
     if reason := OPERATORS[workload.operator].why_untunable(workload):
         return Choice(None, reason)
+    cause = _latest(workload) and _why_records_do_not_serve(workload, device, caller)
+    reason = (cause or f"this workload is not tuned for {device}") + doubt
+    return Choice(None, reason, advice=functools.partial(_advice, workload, device, caller))
+
+
+def _why_records_do_not_serve(workload: Workload, device: Device, caller: Caller) -> str:
+    if _fresh(workload, device):
+        return f"no time is on record for {caller.framework} with {caller.settings}"
     families = {family.name for family in schedules.FAMILIES if family.kind == device.kind}
     records = [each for each in _latest(workload) if each.family in families]
     stale = next(filter(None, (each.staleness(device) for each in records)), "")
-    if _fresh(workload, device):
-        cause = f"no time is on record for {caller.framework} with {caller.settings}"
-    elif stale:
-        cause = f"the record is stale, {stale}"
-    else:
-        cause = f"this workload is not tuned for {device}"
-    return Choice(None, cause + doubt, advice=functools.partial(_advice, workload, device, caller))
+    return stale and f"the record is stale, {stale}"
 
 
 def _advice(workload: Workload, device: Device, caller: Caller) -> str:

@@ -29,7 +29,7 @@ from tvmops.tuning import timing, verify
 from tvmops.tuning.invocation import Invocation
 from tvmops.workload import Workload
 
-_QUEUED_CALLS = 16
+_QUEUED_CALLS, _BULKED_CALLS = 16, 64
 _DISAGREEMENT = 0.05  # of the largest element, which no dtype's rounding explains
 
 
@@ -45,8 +45,12 @@ class Arena:
         self.framework, self.device = frontends.load(framework_name), device
         self.framework.tune_itself()
         self._wait = self.framework.waiter(device)
-        has_graphs = device.kind == "cuda" and self.framework.has_graphs
-        usable: dict[Clock, object] = {"kernel": has_graphs, "queued": self._wait, "waited": True}
+        usable: dict[Clock, object] = {
+            "kernel": device.kind == "cuda" and self.framework.has_graphs,
+            "bulked": device.kind == "cuda" and self.framework.has_bulks,
+            "queued": self._wait,
+            "waited": True,
+        }
         #: The most exact first.
         self.clocks = [clock for clock, is_usable in usable.items() if is_usable]
         self.example = OPERATORS[workload.operator].example(workload)
@@ -127,6 +131,11 @@ class Arena:
             wait()
             return time.perf_counter() - start
 
+        def run_a_bulk() -> float:
+            count = min(_BULKED_CALLS, 4 * len(contender.sets))  # all their results are kept
+            calls = [functools.partial(function, *next(sets)) for _ in range(count)]
+            return self.framework.bulk_seconds(calls, self.device) / count
+
         length = timing.SAMPLE_SECONDS
         samplers: dict[Clock, timing.Sampler] = {}
         with contender.entered():
@@ -135,6 +144,9 @@ class Arena:
             if "kernel" in self.clocks:
                 replay = self.framework.graph_timer(calls)
                 samplers["kernel"] = timing.repeating(replay, len(calls), length)
+            if "bulked" in self.clocks:
+                run_a_bulk()  # fills the framework's pool of memory
+                samplers["bulked"] = run_a_bulk
             if wait:
                 count = _QUEUED_CALLS if queue_calls(1) < length / 4 else 2
                 samplers["queued"] = timing.repeating(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +36,7 @@ from tvmops.workload import Shape, Workload
 if TYPE_CHECKING:
     from tvmops.runtime.launch import Launch
 
+_BULK_SIZE = 1024  # operators
 _INSPECTOR = engine.Inspector()
 _NDArray = mx.nd.NDArray
 _DENSE_TYPES = (_NDArray, mx.np.ndarray)
@@ -58,6 +60,7 @@ class MXNet(Framework):
     name = "mxnet"
     version = mx.__version__
     has_one_gemm = False
+    has_bulks = True
 
     def __init__(self) -> None:
         self.signature, self.strides = _signature, type  # it has no strides
@@ -188,6 +191,15 @@ class MXNet(Framework):
     def waiter(self, device: Device) -> Callable[[], object] | None:
         wait: Callable[[], object] = mx.nd.waitall
         return wait
+
+    def bulk_seconds(self, calls: Sequence[Callable[[], Array]], device: Device) -> float:
+        with engine.paused(device), mx.engine.bulk(_BULK_SIZE):
+            results = [call() for call in calls]  # freeing an array would end the bulk
+        start = time.perf_counter()
+        mx.nd.waitall()
+        seconds = time.perf_counter() - start
+        del results
+        return seconds
 
 
 ADAPTER = MXNet()

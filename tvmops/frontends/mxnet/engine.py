@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.frontends.mxnet.builds import LIBRARY
 from tvmops.runtime import glue
@@ -71,13 +73,26 @@ def build_bridge() -> Path:
 
 def pusher(launch: Launch) -> Callable[[Sequence[int]], None]:
     """A function that queues the launch on the arrays with these handles."""
-    bridge = _bridge()
+    bridge, entry_points = _bridge_library().tvmops_mxnet_push, _entry_points()
 
     def push(handles: Sequence[int]) -> None:
-        if error := bridge(launch.pointer, launch.pack(*handles)):
+        if error := bridge(entry_points, launch.pointer, launch.pack(*handles)):
             raise TvmopsError(error.decode(errors="replace"))
 
     return push
+
+
+@contextlib.contextmanager
+def paused(device: Device) -> Iterator[None]:
+    """What is queued for the device meanwhile waits until the end, or at most for a second."""
+    library, on_gpu = _bridge_library(), device.kind == "cuda"
+    variable = "MXNET_GPU_WORKER_NTHREADS" if on_gpu else "MXNET_CPU_WORKER_NTHREADS"
+    context, workers = (c_int * 2)(1 + on_gpu, device.index), int(os.environ.get(variable, 2))
+    try:
+        check(library.tvmops_mxnet_pause(_entry_points(), context, workers))
+        yield
+    finally:
+        library.tvmops_mxnet_resume()
 
 
 def threads() -> int:
@@ -86,17 +101,20 @@ def threads() -> int:
 
 
 @functools.cache
-def _bridge() -> Callable[[c_void_p, bytes], bytes | None]:
-    # In the order of `Engine` in native/bridge.cc.
+def _bridge_library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(build_bridge()))
+    library.tvmops_mxnet_push.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def _entry_points() -> ctypes.Array[c_void_p]:
+    """In the order of `Engine` in native/bridge.cc."""
     required = ["MXEnginePushSyncND", "MXShallowCopyNDArray", "MXNDArrayCreateNone"]
     required += ["MXNDArrayFree", "MXNDArrayToDLPack", "MXGetLastError"]
     if missing := [name for name in required if not find(name)]:
         raise TvmopsError(f"this MXNet lacks {', '.join(missing)}")
-    push = ctypes.CDLL(str(build_bridge())).tvmops_mxnet_push
-    push.restype = ctypes.c_char_p
-    return functools.partial(
-        push, addresses([*map(find, required), find(*IN_PLAIN_LAYOUT), find(*FORGET_LAYOUT)])
-    )
+    return addresses([*map(find, required), find(*IN_PLAIN_LAYOUT), find(*FORGET_LAYOUT)])
 
 
 class Inspector(threading.local):

@@ -5,7 +5,7 @@ An array's position is that of its argument. The results follow the last.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -245,10 +245,7 @@ def _gemm(
     copies = {}
 
     def stored(tensor: Tensor, may_transpose: bool) -> Stored:
-        found = next(
-            (each for each in _ways_to_read(tensor) if may_transpose or not each.is_transposed),
-            None,
-        )
+        found = _as_stored(tensor, may_transpose)
         if not found:
             copies[tensor.position] = layout_of(tensor.own_shape, tensor.dtype)
         return found or Stored(tensor.shape, False, _compact(tensor.shape))
@@ -274,19 +271,22 @@ def _gemm(
     return Lowered([[problem]], results=[layout_of(shape, a.dtype)], copies=copies)
 
 
-def _ways_to_read(tensor: Tensor) -> Iterator[Stored]:
-    """Those with no padding first. An axis of one element may have any stride."""
+def _as_stored(tensor: Tensor, may_transpose: bool) -> Stored | None:
+    """With no padding, if it can be read so. An axis of one element may have any stride."""
     (*stack, rows, columns), (*apart, down, across) = tensor.shape, tensor.strides
-    found = []
+    padded = None
     for is_transposed, (height, width), (pitch, step) in [
         (False, (rows, columns), (down, across)),
         (True, (columns, rows), (across, down)),
-    ]:
+    ][: 1 + may_transpose]:
         pitch = width if height == 1 else pitch
         if (step == 1 or width == 1) and pitch >= width:
             batch_stride = apart[0] if stack and stack[0] > 1 else height * pitch
-            found.append(Stored((*stack, height, width), is_transposed, (batch_stride, pitch)))
-    yield from sorted(found, key=lambda each: each.strides != _compact(each.shape))
+            found = Stored((*stack, height, width), is_transposed, (batch_stride, pitch))
+            if found.strides == _compact(found.shape):
+                return found
+            padded = padded or found
+    return padded
 
 
 def _compact(shape: Shape) -> tuple[int, int]:

@@ -1,11 +1,13 @@
-// Queues a kernel in MXNet's engine, which orders it among MXNet's own operators.
+// Queues jobs in MXNet's engine, which orders them among MXNet's own operators.
 //
 // It needs none of MXNet's headers, so the tvmops functions keep their kernels where the hook cannot
 // be built.
 #include <dlfcn.h>
 #include <dlpack/dlpack.h>
 
+#include <chrono>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -149,10 +151,29 @@ class Job {
   std::vector<Handle> arrays_;
 };
 
+std::timed_mutex pause_mutex;
+std::chrono::system_clock::time_point pause_deadline;  // in case the caller waits for the engine
+
 }  // namespace
 }  // namespace tvmops
 
 using namespace tvmops;
+
+// Keeps the device's workers idle, so that timing can leave out how long calls take to queue.
+extern "C" [[gnu::visibility("default")]] int tvmops_mxnet_pause(const Engine* engine,
+                                                                 const Context* context,
+                                                                 int workers) {
+  pause_mutex.lock();
+  pause_deadline = std::chrono::system_clock::now() + std::chrono::seconds(1);
+  auto idle = [](RunContext*, void*) { std::unique_lock until_resumed(pause_mutex, pause_deadline); };
+  int status = 0;
+  for (int i = 0; i < workers && !status; ++i) {
+    status = engine->push(idle, nullptr, nullptr, context, nullptr, 0, nullptr, 0, nullptr, 0, "idle");
+  }
+  return status;
+}
+
+extern "C" [[gnu::visibility("default")]] void tvmops_mxnet_resume() { pause_mutex.unlock(); }
 
 // A job's failure is thrown into the engine, which raises it where the result is awaited.
 extern "C" [[gnu::visibility("default")]] const char* tvmops_mxnet_push(const Engine* engine,
