@@ -112,9 +112,7 @@ def test_wrong_usage_runs_nothing(command, cause):
 def test_mxnets_old_operator_needs_no_import():
     if "mxnet" not in frontends.installed():
         pytest.skip("it is not installed")
-    write(
-        "from mxnet import nd; a = nd.ones(2); print(nd.contrib.tvm_dot(a, a).asscalar())"
-    )
+    write("from mxnet import nd; a = nd.ones(2); print(nd.contrib.tvm_dot(a, a).asscalar())")
     done = tvmops("run script.py")
     assert done.stdout == "2.0\n"
     assert "0 of 1 calls ran tuned" in done.stderr

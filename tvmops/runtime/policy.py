@@ -113,7 +113,11 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
 def partner(forward: Workload, device: Device, caller: Caller, mode: Mode) -> Candidate:
     """The forward kernel that runs with a chosen backward one, whether or not it wins alone."""
     if mode.name == "auto" and not _fresh(forward, device):
-        logged = (each for _, near in _neighbours(forward, device.name) for _, each in _fresh(near, device))
+        logged = (
+            each
+            for _, near in _neighbours(forward, device.name)
+            for _, each in _fresh(near, device)
+        )
         if borrowed := next((each for each in logged if each.serves(forward)), None):
             return borrowed
     candidate = choose(forward, device, caller, mode if mode.pick else TUNED).candidate
