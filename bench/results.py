@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tvmops.errors import InputError
 from tvmops.records import Clock, Microseconds, Race, Settings
@@ -81,7 +81,8 @@ class FrameworkResults(Struct):
     models: list[ModelRow] = []
     shapes: list[ShapeRow] = []
     skipped: dict[str, str] = {}  # workloads and models, each with why
-    overheads_us: dict[str, float] = {}  # of other calls that fall back, by their kinds
+    #: Of other calls that fall back, by their kinds. Files that lack it are saved again without.
+    overheads_us: dict[str, float] | UnsetType = UNSET
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}, {self.settings}"
@@ -109,7 +110,13 @@ class FrameworkResults(Struct):
         self.shapes = [row for row in self.shapes if row.workload not in anew] + later.shapes
         self.models = [model for model in self.models if model.name not in anew] + later.models
         self.skipped |= later.skipped
-        self.overheads_us |= later.overheads_us
+        self.add_overheads(later.overheads())
+
+    def overheads(self) -> dict[str, float]:
+        return {} if self.overheads_us is UNSET else self.overheads_us
+
+    def add_overheads(self, added: dict[str, float]) -> None:
+        self.overheads_us = self.overheads() | added or UNSET
 
 
 class Results(Struct):

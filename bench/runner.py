@@ -132,7 +132,7 @@ class Run:
                 self.save()
             if "dispatch" in request.suites:
                 self._say(1, f"{name}: many shapes")
-                own.overheads_us |= worker.run(overheads.for_many_shapes, device)
+                own.add_overheads(worker.run(overheads.for_many_shapes, device))
             if measured := [each for each in todo if str(each) in own.subjects()]:
                 smallest = min(measured, key=lambda w: OPERATORS[w.operator].bytes_moved(w))
                 worker.restart()

@@ -63,7 +63,7 @@ def _views(results: Results) -> Iterator[tuple[View, list[str]]]:
 def _overheads(framework: FrameworkResults) -> str:
     added = framework.fallback_overhead_us
     text = f"A call that falls back to {framework.name} takes {added:.1f} µs more."
-    if others := [f"{kind}: {us:.2f}" for kind, us in framework.overheads_us.items()]:
+    if others := [f"{kind}: {us:.2f}" for kind, us in framework.overheads().items()]:
         text += f" Others, in µs: {'; '.join(others)}."
     if framework.first_call_s is None:
         return text
