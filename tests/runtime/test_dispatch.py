@@ -111,7 +111,7 @@ def test_another_gpus_record_is_stale_whether_or_not_its_kernel_runs_here(family
     choice = policy.choose(WORKLOAD, here, caller, modes.AUTO)
     assert choice.candidate is None
     assert choice.reason == "the record is stale, measured on any GPU (sm_90a)"
-    assert choice.advice.endswith("--refresh") == (family == "cuda.mma_gemm")
+    assert choice.explanation().reason.endswith("--refresh") == (family == "cuda.mma_gemm")
     assert "not tuned" in explain().reason  # a GPU's record says nothing of a CPU
 
 
