@@ -98,3 +98,18 @@ def test_unknown_statistics_are_refused(spread, dtype):
 def test_cuda_kernels_compile(worker, case, capability):
     for candidate in schedules.defaults(derive(*case)[1], device.nominal_gpu(capability)):
         assert worker.call(compiler.inspect, candidate).registers > 0
+
+
+def cuda_source(candidate):
+    compiler.start()
+    return compiler._compile(candidate.prim_func(), candidate).imports[0].inspect_source("cuda")
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_generic_cuda_kernel_shares_each_reduction_among_its_threads(worker, case):
+    """It is not emulated, and without the shuffles its threads would race for the sum."""
+    _, workload = derive(*case)
+    generic = schedules.defaults(workload, device.nominal_gpu(90))[-1]
+    kernels = worker.call(cuda_source, generic).split("__global__")[1:]
+    stages = OPERATORS[workload.operator].intermediates(workload)
+    assert sum("__shfl_down_sync" in each for each in kernels) == len(stages)

@@ -138,7 +138,9 @@ def compute(definition: LinesDefinition) -> Any:
             totals.append(te.compute((size,), lambda i: parameter_total(which, i), f"total_{name}"))
             return totals[-1]
         if which == 0:  # one stage for both, as in `LineOperator.intermediates`
-            totals.append(te.compute((len(names), size), parameter_total, "total_parameters"))
+            # With extents of mixed widths, TVM would let a block's threads race for each sum.
+            shape = tirx.const(len(names), "int64"), size
+            totals.append(te.compute(shape, parameter_total, "total_parameters"))
         return functools.partial(totals[-1], which)
 
     def output(name: str, shape: Any, dtype: str) -> Any:
