@@ -115,6 +115,7 @@ def test_out_is_written_and_autocast_obeyed(front):
     assert torch.equal(out, 2 * a)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_a_wrong_out_is_refused_and_a_numpy_option_taken(front):
     a = front.random(4, 16)
     with pytest.raises(Exception, match="out is 2x4x16, but the result is 4x16"):

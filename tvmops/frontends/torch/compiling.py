@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from tvmops import device, frontends
 from tvmops.frontends import dispatch
@@ -118,3 +119,8 @@ def _define(name: str) -> None:
 
 for _name in OPERATORS:
     _define(_name)
+# After a graph break, the compiler would otherwise go on to trace the dispatcher itself.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    dispatch.run.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)
