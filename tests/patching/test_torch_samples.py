@@ -5,6 +5,7 @@ A seeded few run by default, since most need a kernel of their own. `--all-sampl
 
 import copy
 import random
+import re
 
 import pytest
 
@@ -72,7 +73,13 @@ def with_gradients(run, inputs):
 
 
 def assert_agree(run, inputs, dtype):
-    theirs = with_gradients(run, inputs)
+    try:
+        theirs = with_gradients(run, inputs)
+    except RuntimeError as error:  # PyTorch refuses a few of its own samples
+        refusal = re.escape(str(error))
+        with tvmops.patch(), tvmops.mode("tuned"), pytest.raises(RuntimeError, match=refusal):
+            with_gradients(run, inputs)
+        return
     with tvmops.patch(), tvmops.mode("tuned"):
         ours = with_gradients(run, inputs)
     # A gradient that cancels to nothing has the rounding of the largest.

@@ -1,4 +1,4 @@
-// Running a route's kernels. An array that a kernel cannot use as it is goes through scratch memory.
+// Running a route's kernels. An array that a kernel cannot use in place goes through scratch.
 #include "route.h"
 
 #include <dlfcn.h>

@@ -1,7 +1,7 @@
 // Queues jobs in MXNet's engine, which orders them among MXNet's own operators.
 //
-// It needs none of MXNet's headers, so the tvmops functions keep their kernels where the hook cannot
-// be built.
+// It needs none of MXNet's headers, so the tvmops functions keep their kernels where the hook
+// cannot be built.
 #include <dlfcn.h>
 #include <dlpack/dlpack.h>
 
@@ -165,10 +165,13 @@ extern "C" [[gnu::visibility("default")]] int tvmops_mxnet_pause(const Engine* e
                                                                  int workers) {
   pause_mutex.lock();
   pause_deadline = std::chrono::system_clock::now() + std::chrono::seconds(1);
-  auto idle = [](RunContext*, void*) { std::unique_lock until_resumed(pause_mutex, pause_deadline); };
+  auto idle = [](RunContext*, void*) {
+    std::unique_lock until_resumed(pause_mutex, pause_deadline);
+  };
   int status = 0;
   for (int i = 0; i < workers && !status; ++i) {
-    status = engine->push(idle, nullptr, nullptr, context, nullptr, 0, nullptr, 0, nullptr, 0, "idle");
+    status =
+        engine->push(idle, nullptr, nullptr, context, nullptr, 0, nullptr, 0, nullptr, 0, "idle");
   }
   return status;
 }

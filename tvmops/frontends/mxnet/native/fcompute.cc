@@ -1,5 +1,5 @@
-// Takes the place of operators' compute functions, below autograd and the graph executors, and keeps
-// the originals.
+// Takes the place of operators' compute functions, below autograd and the graph executors, and
+// keeps the originals.
 #include "onednn.h"
 #include "signatures.h"
 
@@ -111,7 +111,9 @@ class Compute {
              const Items& inputs, const Requests& requests, const Items& outputs) const {
     bool leaves_some = false;
     for (const Fallback& left : route.fallbacks) {
-      if (left.output != kScratch && requests[left.output - kFirstOutput] == mxnet::kNullOp) continue;
+      if (left.output != kScratch && requests[left.output - kFirstOutput] == mxnet::kNullOp) {
+        continue;
+      }
       Count(left.calls);
       leaves_some = true;
     }
@@ -185,7 +187,9 @@ void GiveTempSpace(const Op* op) {
 
 #pragma GCC visibility push(default)
 
-extern "C" void tvmops_use_one_dnn(const tvmops::OneDnn* functions) { tvmops::one_dnn = *functions; }
+extern "C" void tvmops_use_one_dnn(const tvmops::OneDnn* functions) {
+  tvmops::one_dnn = *functions;
+}
 
 // For good: executors keep copies of what they were bound with.
 extern "C" const char* tvmops_replace(int hook, int number, const tvmops::Replacement* replacement,

@@ -129,7 +129,9 @@ class Call {
     return route->steps.empty() ? CallFunction(*route, objects_) : Queue(route);
   }
 
-  static void Raise(const std::exception& error) { PyErr_SetString(PyExc_RuntimeError, error.what()); }
+  static void Raise(const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
 
  private:
   static mxnet::Context ContextOf(const NDArray& array) {

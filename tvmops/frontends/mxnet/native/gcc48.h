@@ -1,5 +1,5 @@
-// PyPI's MXNet 1.9.1 was built by GCC 4.8, whose library had not settled two layouts that matter here.
-// Include this before any of MXNet's headers.
+// PyPI's MXNet 1.9.1 was built by GCC 4.8, whose library had not settled two layouts that matter
+// here. Include this before any of MXNet's headers.
 #pragma once
 
 #include <nnvm/op.h>

@@ -1,8 +1,8 @@
 // Finding a call's route before the engine gets to it.
 //
-// A route is decided in Python, and an engine thread must never take the GIL: MXNet's Cython modules
-// hold it while they wait for the engine. So shapes and dtypes are noted where MXNet infers them,
-// and decided on when the operator is queued. Both happen on the calling thread.
+// A route is decided in Python, and an engine thread must never take the GIL: MXNet's Cython
+// modules hold it while they wait for the engine. So shapes and dtypes are noted where MXNet infers
+// them, and decided on when the operator is queued. Both happen on the calling thread.
 #pragma once
 
 #include <mutex>

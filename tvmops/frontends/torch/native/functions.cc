@@ -27,7 +27,9 @@ struct TensorObject {
   at::Tensor tensor;
 };
 
-const at::Tensor& Unwrap(PyObject* object) { return reinterpret_cast<TensorObject*>(object)->tensor; }
+const at::Tensor& Unwrap(PyObject* object) {
+  return reinterpret_cast<TensorObject*>(object)->tensor;
+}
 
 struct SavedRoute final : torch::CustomClassHolder {
   explicit SavedRoute(RoutePointer route) : route(std::move(route)) {}
@@ -43,7 +45,8 @@ struct Kernels final : torch::autograd::Function<Kernels> {
       saved.push_back(Reads(*route->backward, i) ? (*tensors)[i] : at::Tensor());
     }
     context->save_for_backward(std::move(saved));
-    context->saved_data["route"] = c10::IValue::make_capsule(c10::make_intrusive<SavedRoute>(route));
+    context->saved_data["route"] =
+        c10::IValue::make_capsule(c10::make_intrusive<SavedRoute>(route));
     return (*tensors)[tensors->size() - route->results.size()];
   }
 
@@ -52,12 +55,14 @@ struct Kernels final : torch::autograd::Function<Kernels> {
     const variable_list saved = context->get_saved_variables();
     const bool is_watched = c10::GradMode::is_enabled() || !IsOrdinary(dy[0]) ||
                             c10::impl::TorchDispatchModeTLS::stack_len();
-    variable_list gradients = is_watched ? ByPyTorch(route, dy[0], saved) : ByKernel(route, dy[0], saved);
+    variable_list gradients =
+        is_watched ? ByPyTorch(route, dy[0], saved) : ByKernel(route, dy[0], saved);
     gradients.resize(gradients.size() + 2);  // forward's other arguments
     return gradients;
   }
 
-  static variable_list ByKernel(const Route& route, const at::Tensor& dy, const variable_list& saved) {
+  static variable_list ByKernel(const Route& route, const at::Tensor& dy,
+                                const variable_list& saved) {
     const Route& backward = *route.backward;
     // dy comes in any layout, and so may what a hook has stored and restored.
     auto in_layout = [](const at::Tensor& tensor, const Layout& layout) {
@@ -66,14 +71,17 @@ struct Kernels final : torch::autograd::Function<Kernels> {
     };
     Tensors tensors;
     for (const auto* layouts : {&backward.results, &route.results}) {
-      for (const auto& layout : *layouts) tensors.push_back(in_layout(saved[tensors.size()], *layout));
+      for (const auto& layout : *layouts) {
+        tensors.push_back(in_layout(saved[tensors.size()], *layout));
+      }
     }
     tensors.push_back(in_layout(dy, *route.results[0]));
     RunKernels(backward, &tensors, dy.device());
     return {tensors.end() - backward.results.size(), tensors.end()};
   }
 
-  static variable_list ByPyTorch(const Route& route, const at::Tensor& dy, const variable_list& saved) {
+  static variable_list ByPyTorch(const Route& route, const at::Tensor& dy,
+                                 const variable_list& saved) {
     WithGil gil;
     PyObject* arguments = PyTuple_New(1 + saved.size());
     for (size_t i = 0; i <= saved.size(); ++i) {
@@ -121,7 +129,8 @@ class Call {
       PutTensor(key, tensor);
     }
     if (local.excluded_.has_all(c10::autocast_dispatch_keyset)) return true;
-    key->Put(at::autocast::get_autocast_dtype(c10::kCPU), at::autocast::get_autocast_dtype(c10::kCUDA));
+    key->Put(at::autocast::get_autocast_dtype(c10::kCPU),
+             at::autocast::get_autocast_dtype(c10::kCUDA));
     return true;
   }
 

@@ -90,7 +90,8 @@ inline bool RunKernels(const Route& route, Tensors* tensors, c10::Device device)
   c10::DataPtr scratch;
   c10::Allocator* allocator = device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
                                                : c10::GetAllocator(c10::kCPU);
-  const Execution execution{arrays.data(), device.index(), CurrentStream(device), [&](size_t bytes) {
+  const Execution execution{arrays.data(), device.index(), CurrentStream(device),
+                            [&](size_t bytes) {
                               scratch = allocator->allocate(bytes);
                               return scratch.get();
                             }};
