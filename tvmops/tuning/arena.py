@@ -84,7 +84,7 @@ class Arena:
         """Raises if a kernel's result is wrong. The framework may be as loose as it is told."""
         kernel_calls = count_kernel_calls()
         with contender.entered():
-            results = self.invocation.download(contender.function(*self.sets[0]))
+            results = self.invocation.download(contender.function(*contender.sets[0]))
         if count_kernel_calls() > kernel_calls:
             return verify.check(results, self.example)
         error = verify.measure(results, self.example)[0]
