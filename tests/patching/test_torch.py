@@ -57,7 +57,7 @@ SERVED = [
     (lambda x, w: F.conv2d(x[0], w), [IMAGE, FILTERS], "conv2d 1x8x6x6"),
     (lambda x, w: F.conv2d(last(x), last(w)), [(2, 1, 6, 6), (8, 1, 3, 3)], "conv2d 2x1x6x6"),
     (lambda x: torch.softmax(x, dim=1), [(3, 5, 7)], "softmax 3x5x7"),
-    (lambda x: x.T.softmax(-1, torch.float32), [(5, 7)], "softmax 7x5"),
+    (lambda x: x.T.softmax(-1, x.dtype), [(5, 7)], "softmax 7x5"),
     (lambda x: x.T.softmax(-1), [(7, 1)], "softmax 1x7"),
     (lambda x: F.softmax(last(x), 1), [IMAGE], "softmax 2x8x36"),
     (lambda x, g, b: F.layer_norm(x, (7,), g, b), [(3, 5, 7), (7,), (7,)], "layernorm 15x7"),
@@ -83,6 +83,20 @@ def test_a_kernel_gives_pytorchs_result_strides_and_gradients(front, function, s
     dy = torch.randn_like(theirs)
     gradients = (torch.autograd.grad(each, arrays, dy) for each in (ours, theirs))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("function", "shapes", "workload"), SERVED)
+def test_float64_stays_pytorchs(front, function, shapes, workload):
+    arrays = [front.random(*shape, dtype="float64").requires_grad_() for shape in shapes]
+
+    def step():
+        result = function(*arrays)
+        return result, *torch.autograd.grad(result, arrays, result)
+
+    with tvmops.patch(), tvmops.mode("tuned"):
+        ours = step()
+    torch.testing.assert_close(ours, step())
+    assert calls("tuned") == 0 < calls("fallback")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -168,7 +168,7 @@ class Normalisation(LineOperator):
 
     def saving(self, workload: Workload, spread: str, dtype: str) -> Workload:
         """The same problem, with a framework's arrays `mean` and `spread` for `statistics`."""
-        if spread not in SPREADS or dtype not in ITEM_BYTES:
+        if spread not in SPREADS or dtype not in (*ITEM_BYTES, workload.dtype):
             raise ValueError(f"no kernel saves a spread {spread!r} in {dtype}")
         plain = workload.without("saved").without("backward")
         derived = replace(
