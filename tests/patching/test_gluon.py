@@ -62,7 +62,7 @@ def tolerance(kind):
 def test_training_follows_the_same_losses(kind, hybrid):
     def losses(net, x):
         trainer = mx.gluon.Trainer(
-            net.collect_params(), "sgd", {"learning_rate": 0.005}, kvstore=None
+            net.collect_params(), "sgd", {"learning_rate": 0.002}, kvstore=None
         )
         for _ in range(50):
             with mx.autograd.record():
@@ -76,7 +76,7 @@ def test_training_follows_the_same_losses(kind, hybrid):
     theirs, arguments = list(losses(*new_net(kind, hybrid))), new_net(kind, hybrid)
     with patched():
         ours = list(losses(*arguments))
-    assert ours == pytest.approx(theirs, rel=20 * tolerance(kind))
+    assert ours == pytest.approx(theirs, rel=5 * tolerance(kind))
     assert ours[-2] < ours[0] / 4
     assert calls("fallback") == 0
     replays = kind == "cuda" and hybrid == STATIC  # a CUDA graph's, which are not counted
@@ -144,8 +144,18 @@ def test_a_bound_symbol_keeps_its_mode_until_the_patch_is_undone():
 
 def softmaxes():
     net = nn.HybridSequential()
-    net.add(*(nn.HybridLambda(lambda x: npx.softmax(x * 50)) for _ in range(6)))
+    layer = (lambda _, x: (x * 50).softmax()) if IS_LEGACY else lambda x: npx.softmax(x * 50)
+    net.add(*(nn.HybridLambda(layer) for _ in range(6)))
     return net
+
+
+@pytest.mark.parametrize("hybrid", HYBRID)
+def test_one_of_gluons_own_blocks_that_has_run_is_bound_anew(kind, hybrid):
+    net, x = new_net(kind, hybrid, softmaxes)
+    expected = net(x)
+    with patched():
+        assert_same(net(x), expected, tolerance(kind))
+    assert (calls("tuned"), calls("fallback")) == (6, 0)
 
 
 @pytest.mark.gpu
@@ -159,7 +169,7 @@ def test_the_fork_replays_kernels_from_its_cuda_graphs(kind):
             np.testing.assert_allclose(
                 net(x * (-1) ** turn).asnumpy(), expected[turn % 2], 1e-3, 1e-9
             )
-    assert 6 <= calls("tuned") < 6 * 10
+    assert 20 + 5 <= calls("tuned") < 20 + 5 * 5  # only the last, with its new result, is no replay
     assert calls("fallback") == 0
 
 

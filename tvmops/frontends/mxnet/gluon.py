@@ -7,6 +7,7 @@ the same graph for each mode that it is called in.
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +29,17 @@ _by_block: dict[int, _Executors] = {}  # 1.9's blocks need not be hashable
 
 
 def follow_modes() -> None:
-    own = mx.gluon.HybridBlock._call_cached_op
+    """`use_np` gives each class that it decorates a copy of the method, so all are wrapped."""
+    for each in _with_subclasses(mx.gluon.HybridBlock):
+        if own := vars(each).get("_call_cached_op"):
+            each._call_cached_op = _following_modes(own)
 
+
+def _with_subclasses(base: type) -> set[Any]:
+    return {base}.union(*map(_with_subclasses, base.__subclasses__()))
+
+
+def _following_modes(own: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(own)
     def call(block: Any, *arrays: Any) -> Any:
         if not (table.is_patched or id(block) in _by_block):
@@ -44,7 +54,7 @@ def follow_modes() -> None:
             if executors.by_state.get(state) is not block._cached_op:  # it has built a graph
                 executors.by_state = {state: block._cached_op}
 
-    mx.gluon.HybridBlock._call_cached_op = call
+    return call
 
 
 def _watch(block: Any) -> _Executors:
