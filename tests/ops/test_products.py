@@ -40,12 +40,18 @@ def arrays_for(front, name, dtype="float32"):
     return [front.random(*shape, dtype=dtype) for shape in CALLS[name][0]]
 
 
+def floor_of_fallback(front):
+    """Nothing turns off the TF32 of MXNet's FullyConnected."""
+    return 3e-2 if (front.framework.name, front.device.kind) == ("mxnet", "cuda") else 5e-5
+
+
 def check(front, name, arrays, dtype="float32", **changes):
-    options = CALLS[name][1] | changes
+    options, before = CALLS[name][1] | changes, calls("tuned")
     result = getattr(tvmops, name)(*arrays, **options)
     exact = getattr(references, name)(*map(front.values, arrays), **options)
     assert result.shape == exact.shape
-    assert_close(front.values(result), exact, dtype, 5e-5)
+    floor = 5e-5 if calls("tuned") > before else floor_of_fallback(front)
+    assert_close(front.values(result), exact, dtype, floor)
     return result
 
 
@@ -195,7 +201,8 @@ def test_a_sparse_array_after_the_shapes_were_tuned(front, name):
     log_a_call(function, (first, *others), options)
     plain = check(front, name, (first, *others))
     result = function(sparse, *others, **options)
-    assert_close(front.values(densified(front, result)), front.values(plain), "float32", 5e-5)
+    values = front.values(densified(front, result))
+    assert_close(values, front.values(plain), "float32", floor_of_fallback(front))
     assert (calls("tuned"), calls("fallback")) == (1, 1)
 
 

@@ -24,6 +24,7 @@ NUMPY_LIKE = (mx.np.ndarray, mx.symbol.numpy._Symbol)
 
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 _SATURATED = 16  # gelu_tanh's gate is 0 or 1 long before this, and its cube still fits float16
+_LEAST_HALF_EPS = 65504.0**-2  # a GPU's LayerNorm holds 1 / sqrt(variance + eps) in float16
 _ACTIVATIONS: dict[str | None, Callable[[Any, Array], Array]] = {
     None: lambda front, z: z,
     "relu": lambda front, z: front.relu(z),
@@ -73,13 +74,7 @@ def in_one_product(call: Call, attributes: Options) -> Runner | None:
         multiply = functools.partial(
             getattr(mx.nd, call.operator.name), **dict(call.workload.options), **attributes
         )
-    product = on_matrices(call, _through_nd(call, multiply))
-    if not call.options.get("activation"):
-        return product
-    activate = _activation(call)
-    if call.dtype == "bfloat16" or (call.dtype, call.kind) == ("float16", "cpu"):
-        activate = through_float32(call, activate)
-    return lambda *arrays: activate(product(*arrays))
+    return _activated(call, on_matrices(call, _through_nd(call, multiply)))
 
 
 def is_numpy_dot(call: Call) -> bool:
@@ -99,8 +94,14 @@ def fill_with_zeros(array: Array) -> None:
         mx.nd.zeros(array.shape, array.ctx).copyto(array.as_nd_ndarray())
 
 
-def _activation(call: Call) -> Runner:
-    return _through_nd(call, functools.partial(_ACTIVATIONS[call.options["activation"]], mx.nd))
+def _activated(call: Call, product: Runner) -> Runner:
+    if not call.options.get("activation"):
+        return product
+    activate = functools.partial(_ACTIVATIONS[call.options["activation"]], _front(call))
+    run = _through_nd(call, activate)
+    if call.dtype == "bfloat16" or (call.dtype, call.kind) == ("float16", "cpu"):
+        run = through_float32(call, run)
+    return lambda *arrays: run(product(*arrays))
 
 
 def _tanh_gate(front: Any, z: Array) -> Array:
@@ -144,16 +145,18 @@ def _batch_dot(call: Call) -> Runner:
 
 
 def _dense(call: Call) -> Runner:
-    front, activate = _front(call), _ACTIVATIONS[call.options["activation"]]
+    front = _front(call)
 
-    def run(x: Array, weight: Array, bias: Array = None) -> Array:
-        if call.workload and len(call.shapes[0]) > 1:
-            options = {"num_hidden": call.shapes[1][0], "no_bias": bias is None, "flatten": False}
-            return activate(front, front.FullyConnected(x, weight, bias, **options))
-        product = front.dot(x, weight, transpose_b=True)
-        return activate(front, product if bias is None else front.broadcast_add(product, bias))
+    def multiply(x: Array, weight: Array, bias: Array = None) -> Array:
+        if not call.workload:
+            product = front.dot(x, weight, transpose_b=True)
+            return product if bias is None else front.broadcast_add(product, bias)
+        options = {"num_hidden": call.shapes[1][0], "no_bias": bias is None, "flatten": False}
+        if len(call.shapes[0]) > 1:
+            return front.FullyConnected(x, weight, bias, **options)
+        return front.FullyConnected(x.reshape(1, -1), weight, bias, **options).reshape(-1)
 
-    return _through_nd(call, run)
+    return _activated(call, _through_nd(call, multiply))
 
 
 def _conv2d(call: Call, attributes: Options | None = None) -> Runner:
@@ -193,9 +196,9 @@ def _empty_product(call: Call) -> Runner:
         result = mx.np.zeros(call.result_shape, nothing.dtype, ctx=nothing.ctx) + nothing
         if call.operator.name != "dense" or not result.size:
             return result
-        return _activation(call)(result + arrays[2] if arrays[2:] else result)
+        return result + arrays[2] if arrays[2:] else result
 
-    return run
+    return run if 0 in call.result_shape else _activated(call, run)
 
 
 def _softmax(call: Call) -> Runner:
@@ -211,7 +214,9 @@ def _layernorm(call: Call) -> Runner:
     def run(x: Array, gamma: Array, beta: Array) -> Array:
         return front.LayerNorm(x, *_both(call, x, axis, gamma, beta), axis=axis, eps=eps)
 
-    return _through_nd(call, with_gamma_and_beta(call, run))
+    whole = _through_nd(call, with_gamma_and_beta(call, run))
+    overflows = (call.dtype, call.kind) == ("float16", "cuda") and eps < _LEAST_HALF_EPS
+    return through_float32(call, whole) if overflows else whole
 
 
 def _groupnorm(call: Call) -> Runner:
