@@ -147,6 +147,16 @@ def test_half_precision_on_a_gpu(kind, name, function, shapes, workload, passes)
                 exact.asnumpy()
             )
     assert calls("fallback") == 0
+    assert not passes[0] or any(each.startswith(workload.split()[0]) for each in tvmops.stats())
+
+
+@every_call
+def test_float64_stays_mxnets(name, function, shapes, workload):
+    front = Front(name)
+    with front.scope():
+        ours = train(front, function, shapes, "tuned", "tuned", dtype="float64")
+        assert_all_same(ours, train(front, function, shapes, dtype="float64"), "cpu")
+    assert calls("tuned") == 0 < calls("fallback")
 
 
 @pytest.mark.parametrize("passes", [("tuned", None), (None, "tuned")])
@@ -191,6 +201,24 @@ def test_each_gradient_of_a_layer_goes_by_its_own_opponent(kind):
     dispatch.forget()
     assert_all_same(train(front, layer, shapes, "auto", "auto"), train(front, layer, shapes), kind)
     assert calls("tuned") == tvmops.stats()["dot 5x3 3x7 float32"]["tuned"] == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "options"),
+    [
+        (tvmops.dot, [(24, 40), (40, 32)], {}),
+        (tvmops.dot, [(40, 24), (40, 32)], {"transpose_a": True}),
+        pytest.param(tvmops.sum, [(40, 24)], {"axis": 0}, marks=pytest.mark.gpu),
+    ],
+)
+def test_tuning_races_each_opponent(kind, function, shapes, options):
+    front = Front("mxnet", kind)
+    tvmops.tune(function, *(front.random(*shape) for shape in shapes), **options, budget=1)
+    raced = log.read(log.path_for(front.device)).records[-1].comparisons
+    wanted = [""] + ["FullyConnected's gradient"] * (function is tvmops.dot or kind == "cuda")
+    wanted += ["np.dot"] * (kind == "cuda" and not options)
+    assert [each.settings.opponent for each in raced] == wanted
+    assert all(each.tuned_error < 1e-5 and each.native_error < 1e-2 for each in raced)
 
 
 @pytest.mark.gpu

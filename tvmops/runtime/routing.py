@@ -78,7 +78,7 @@ class Router:
 
         route = table.Route()
         for step in steps:
-            route.add_step(*step)
+            route.add_step(*step, may_copy=not self.may_fall_back)
         for fallback in fallbacks:
             route.add_fallback(*fallback)
         for position, layout in lowered.copies.items():
@@ -159,14 +159,14 @@ class Router:
 
     def _step(
         self, problem: Problem, choice: Choice
-    ) -> tuple[Launch, list[int], counters.Counter, counters.Counter | None]:
+    ) -> tuple[Launch, list[int], counters.Counter, counters.Counter]:
         assert choice.candidate
         workload = problem.workload
         launch = self.load(choice.candidate, problem.variant or workload, problem.options)
         operands = (*launch.inputs, *launch.outputs)
         arrays = [problem.arrays.get(each.name, table.SCRATCH) for each in operands]
         subject = self.mode.subjects.get(workload) or str(workload)
-        detours = self.counter(subject, Choice(None, _DETOUR), None) if self.may_fall_back else None
+        detours = self.counter(subject, Choice(None, _DETOUR), None)
         return launch, arrays, self.counter(subject, choice, workload), detours
 
     def _fallback(self, problem: Problem, choice: Choice) -> tuple[counters.Counter, int]:

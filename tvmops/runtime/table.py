@@ -39,7 +39,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # each begins with the result's typ
     "answer_error": (None, c_void_p, c_char_p),
     "new_route": (c_void_p,),
     "free_route": (None, c_void_p),
-    "add_step": (None, c_void_p, c_void_p, c_void_p, c_bool, c_void_p, c_void_p),
+    "add_step": (None, c_void_p, c_void_p, c_void_p, c_bool, c_bool, c_void_p, c_void_p),
     "add_fallback": (None, c_void_p, c_int, c_void_p),
     "set_add": (None, c_void_p, c_void_p),
     "add_copy": (None, c_void_p, c_int, *_LAYOUT),
@@ -76,13 +76,18 @@ class Route:
         self._free(self.handle)
 
     def add_step(
-        self, launch: Launch, arrays: Sequence[int], calls: Counter, detours: Counter | None = None
+        self,
+        launch: Launch,
+        arrays: Sequence[int],
+        calls: Counter,
+        detours: Counter | None = None,
+        may_copy: bool = True,
     ) -> None:
-        """With a counter for `detours`, a call falls back if its arrays would have to be copied."""
+        """`detours` counts the calls that fall back after all, for the state of their arrays."""
         positions = _words([*arrays, *[SCRATCH] * len(launch.workspaces)])
         counts = calls.address, detours and detours.address
         _native.tvmops_add_step(
-            self.handle, launch.pointer, positions, launch.works_in_place, *counts
+            self.handle, launch.pointer, positions, launch.works_in_place, may_copy, *counts
         )
 
     def add_fallback(self, calls: Counter, output: int = SCRATCH) -> None:

@@ -104,7 +104,7 @@ bool Execution::CanRun(const Route& route) const {
     const Staging staging(step, arrays);
     if (!staging.is_wanted) continue;
     if (staging.bytes && !scratch) return false;
-    if ((staging.copies && step.detours) || (staging.accumulates && !route.add)) return false;
+    if ((staging.copies && !step.may_copy) || (staging.accumulates && !route.add)) return false;
   }
   return true;
 }

@@ -30,8 +30,9 @@ struct Step {
   Launch launch;
   std::vector<int> arrays;  // for each operand, its position among the call's arrays, or kScratch
   bool works_in_place;
+  bool may_copy;  // whether the kernel is to run even where that takes copies
   Counter* calls;
-  Counter* detours;  // null if the kernel must run even where that takes copies
+  Counter* detours;  // the calls whose arrays it could not take
 };
 
 // Work that is left to the framework.

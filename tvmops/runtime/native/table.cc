@@ -154,9 +154,9 @@ RouteHandle* tvmops_new_route() { return new RouteHandle(std::make_shared<Route>
 void tvmops_free_route(RouteHandle* route) { delete route; }
 
 void tvmops_add_step(RouteHandle* route, const Launch* launch, const int64_t* arrays,
-                     bool works_in_place, Counter* calls, Counter* detours) {
+                     bool works_in_place, bool may_copy, Counter* calls, Counter* detours) {
   (*route)->steps.push_back(
-      {*launch, {arrays, arrays + launch->count}, works_in_place, calls, detours});
+      {*launch, {arrays, arrays + launch->count}, works_in_place, may_copy, calls, detours});
 }
 
 void tvmops_add_fallback(RouteHandle* route, int output, Counter* calls) {

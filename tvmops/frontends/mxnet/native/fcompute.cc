@@ -174,11 +174,12 @@ void ReplaceCompute(const Op* op, Signatures* signatures, bool is_backward, Coun
   Compute<NDArray>::Replace(op, "FComputeEx<cpu>", signatures, {is_backward, false}, unprepared);
 }
 
-// Only softmax has kernels that need a workspace where MXNet's own may ask for none.
+// Kernels may need a workspace where MXNet's own ask for none.
 void GiveTempSpace(const Op* op) {
   if (Attribute<mxnet::FResourceRequest>(op, "FResourceRequest")) return;
   *Attribute<mxnet::FResourceRequest>(op, "FResourceRequest", true) = [](const NodeAttrs& attrs) {
-    return IsPatched() ? AskForTempSpace(attrs) : std::vector<mxnet::ResourceRequest>();
+    const bool may_serve = IsPatched() || PinnedMode(attrs);
+    return may_serve ? AskForTempSpace(attrs) : std::vector<mxnet::ResourceRequest>();
   };
 }
 
@@ -208,7 +209,8 @@ extern "C" const char* tvmops_replace(int hook, int number, const tvmops::Replac
   for (const char* name : {replacement->forward, replacement->backward}) {
     if (!name) continue;
     ReplaceCompute(Op::Get(name), signatures, name == replacement->backward, unprepared);
-    if (ParametersNamed(replacement->parameters) == Softmax) GiveTempSpace(Op::Get(name));
+    const bool is_elementwise = !replacement->backward && !*replacement->parameters;
+    if (!is_elementwise) GiveTempSpace(Op::Get(name));
   }
   return nullptr;
 } catch (const dmlc::Error& error) {

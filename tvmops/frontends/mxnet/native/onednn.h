@@ -37,7 +37,7 @@ inline bool LeaveOneDnn(const Route& route, const std::vector<NDArray>& inputs,
     if (requests[i] == mxnet::kAddTo && IsBlocked(outputs[i])) return false;
   }
   if (std::any_of(inputs.begin(), inputs.end(), IsBlocked)) {
-    if (route.steps[0].detours) return false;
+    if (!route.steps[0].may_copy) return false;
     for (const NDArray& input : inputs) copies->push_back(one_dnn.in_plain_layout(&input));
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
