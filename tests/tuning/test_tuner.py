@@ -15,6 +15,7 @@ from tvmops.bench import replay
 from tvmops.errors import TvmopsError
 from tvmops.ops import OPERATORS
 from tvmops.ops.dot import DOT
+from tvmops.ops.softmax import SOFTMAX
 from tvmops.parsing import parse_workload
 from tvmops.records import Settings
 from tvmops.tuning import limits, search, verify
@@ -219,6 +220,16 @@ def test_verification_notices_any_output_that_is_constant_or_slightly_off(call, 
         for wrong in (np.full_like(exact, exact.mean()), exact * 1.03):
             with pytest.raises(TvmopsError, match=f"elements of {name} are out of tolerance"):
                 verify.check([*right[:position], wrong], example)
+
+
+def test_a_step_is_right_however_its_forward_pass_rounds_a_subnormal():
+    example = SOFTMAX.example(parse_workload("softmax 768x4096 float16 backward"))
+    x, dy = (example.inputs[name].astype(np.float32) for name in ("x", "dy"))
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    for drift in (-1e-6, 1e-6):
+        y = (powers / powers.sum(-1, keepdims=True) * (1 + drift)).astype(np.float16)
+        dx = y * (dy - (y * dy).sum(-1, keepdims=True))
+        assert verify.check([dx.astype(np.float16)], example) < 1e-3
 
 
 def test_a_replay_counts_the_trials_that_reach_the_best():

@@ -150,7 +150,12 @@ def _draw(lines: Lines, scalar: float) -> Arrays:
 def _save(lines: Lines, forward: Lines, inputs: Arrays, scalar: float, window: Window) -> None:
     done, formula = _Evaluation(forward, inputs, scalar, window), lines.formula
     if not isinstance(formula, normalisation.Backward):
-        _view(lines, "y", inputs["y"], window)[...] = done.at["y"]
+        y = done.at["y"]
+        _view(lines, "y", inputs["y"], window)[...] = y
+        if lines.dtype == "float16":  # where a subnormal y could round either way, so would dx
+            low, high = ((y * (1 + side)).astype(np.float16) for side in (-_SLACK, _SLACK))
+            is_unsure = (low != high) & (y < np.finfo(np.float16).tiny)
+            _view(lines, "dy", inputs["dy"], window)[is_unsure] = 0
         return
     for array, values in zip(_statistics(lines, inputs, window), done.to_save, strict=True):
         array[...] = values
