@@ -12,7 +12,7 @@ from tvmops.frontends.framework import Array
 @dataclass(frozen=True)
 class Program:
     run: Callable[[], Array]
-    #: The same in float32, to tell our rounding from the framework's.
+    #: The same in float32 or wider, to tell our rounding from the framework's.
     run_exactly: Callable[[], Array]
 
 

@@ -91,8 +91,8 @@ def _program(
             net.hybridize(**hybrid)
         return partial(step, net, x)
 
-    run = in_dtype(dtype)
-    return Program(run, run if dtype == "float32" else lambda: in_dtype("float32")())
+    is_tf32 = dtype == "float32" and context.device_type == "gpu"
+    return Program(in_dtype(dtype), lambda: in_dtype("float64" if is_tf32 else "float32")())
 
 
 def _encoder(sizes: _Sizes, batch: int, length: int) -> Any:
