@@ -222,5 +222,8 @@ class Framework(ABC):
     def tune_itself(self) -> None:  # noqa: B027
         """Let the framework search for its own fastest kernels."""
 
+    def empty_cache(self, device: Device) -> None:  # noqa: B027
+        """Give back the memory that its pool keeps of earlier workloads."""
+
     def set_precision(self, setting: str, device: Device) -> None:  # noqa: B027
         """Reproduce a caller's precision setting, where the environment does not carry it."""

@@ -44,6 +44,7 @@ class Arena:
     def __init__(self, framework_name: str, workload: Workload, device: Device) -> None:
         self.framework, self.device = frontends.load(framework_name), device
         self.framework.tune_itself()
+        self.framework.empty_cache(device)
         self._wait = self.framework.waiter(device)
         usable: dict[Clock, object] = {
             "kernel": device.kind == "cuda" and self.framework.has_graphs,

@@ -27,6 +27,8 @@ _IMPORT_SECONDS = 300
 # OpenBLAS's idle threads spin for 2^25 cycles, not 2^28. That is over 10 ms, so they stay awake
 # between a sample's calls, and contenders can take turns far more often.
 _BRIEF_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "25"}
+# The fork's pool keeps four arrays of a size, so a bulk of calls would time cudaMalloc.
+_WHOLE_POOL = {"MXNET_GPU_MEM_POOL_PER_BUCKET_LIMIT": "0"}
 
 
 class Builders:
@@ -82,7 +84,7 @@ class FrameworkWorker(Worker):
         counted = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
         threads = settings.threads if settings else 0
         counts = dict.fromkeys(counted, str(threads)) if threads else {}
-        super().__init__(_BRIEF_SPIN | counts, python)
+        super().__init__(_BRIEF_SPIN | _WHOLE_POOL | counts, python)
         self.name, self._device = name, device
         self._precision = settings.precision if settings else None
 

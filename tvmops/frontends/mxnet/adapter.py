@@ -188,14 +188,20 @@ class MXNet(Framework):
     def opponents(self, workload: Workload, device: Device) -> dict[str, Opponent]:
         return opponents.of(workload, device.kind == "cuda")
 
+    def empty_cache(self, device: Device) -> None:
+        if device.kind == "cuda":
+            mx.nd.waitall()
+            mx.gpu(device.index).empty_cache()
+
     def waiter(self, device: Device) -> Callable[[], object] | None:
         wait: Callable[[], object] = mx.nd.waitall
         return wait
 
     def bulk_seconds(self, calls: Sequence[Callable[[], Array]], device: Device) -> float:
-        with engine.paused(device), mx.engine.bulk(_BULK_SIZE):
-            results = [call() for call in calls]  # freeing an array would end the bulk
-        start = time.perf_counter()
+        with engine.paused(device):
+            with mx.engine.bulk(_BULK_SIZE):
+                results = [call() for call in calls]  # freeing an array would end the bulk
+            start = time.perf_counter()
         mx.nd.waitall()
         seconds = time.perf_counter() - start
         del results

@@ -102,6 +102,7 @@ def threads() -> int:
 
 @functools.cache
 def _bridge_library() -> ctypes.CDLL:
+    glue.library()  # which has its missing symbols
     library = ctypes.CDLL(str(build_bridge()))
     library.tvmops_mxnet_push.restype = ctypes.c_char_p
     return library
