@@ -17,6 +17,7 @@ _SEED = 2026
 
 def grid(kind: Kind) -> list[Workload]:
     texts = [*_rows(kind), *_groupnorms(kind), *_products(kind)]
+    texts += _transformer_layers() if kind == "cuda" else []
     return list(map(parse_workload, texts))
 
 
@@ -66,6 +67,20 @@ def _products(kind: Kind) -> Iterator[str]:
             yield f"dot {m}x{k - odd_k} {k - odd_k}x{n - odd_n} {dtype}"
             if not odd_k:
                 yield f"dense {m}x{k} {n - odd_n}x{k} {dtype} bias"
+
+
+def _transformer_layers() -> Iterator[str]:
+    """What training adds, and aligned dense layers, whose bias MXNet adds in a pass of its own."""
+    largest = _LARGEST["cuda"]
+    for dtype, width, size in itertools.product(
+        _DTYPES["cuda"], [256, 1024, 4096], [largest * 3 // 32, largest]
+    ):
+        rows = f"{size // width}x{width} {dtype}"
+        yield from (f"softmax {rows} backward", f"layernorm {rows} backward", f"sum {rows} axis=0")
+    for dtype, m, (n, k) in itertools.product(
+        ["float16", "bfloat16"], [2048, 8192, 32768], [(1024, 1024), (4096, 1024), (1024, 4096)]
+    ):
+        yield f"dense {m}x{k} {n}x{k} {dtype} bias"
 
 
 def _random_shape(operator: str, kind: Kind, draw: random.Random) -> str:

@@ -13,7 +13,7 @@ from tvmops.runtime import compiler, policy
 SHIPPED = sorted(folders.SHIPPED_LOGS.glob("*.jsonl"))
 #: Persistent grids are sized for the GPU.
 MULTIPROCESSORS = {"NVIDIA H100 80GB HBM3": 132, "NVIDIA H200": 132}
-MOST_BYTES = 1 << 20
+MOST_BYTES = 2 << 20
 SHARES = 8  # of the kernels, so that test processes can split them
 
 
