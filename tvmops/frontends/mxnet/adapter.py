@@ -190,7 +190,7 @@ class MXNet(Framework):
 
     def empty_cache(self, device: Device) -> None:
         if device.kind == "cuda":
-            mx.nd.waitall()
+            mx.nd.zeros(1, mx.gpu(device.index)).wait_to_read()  # or it may have no pool yet
             mx.gpu(device.index).empty_cache()
 
     def waiter(self, device: Device) -> Callable[[], object] | None:
