@@ -92,7 +92,8 @@ _machine_code = functools.lru_cache(maxsize=1)(nvrtc.compile_source)
 
 
 def _hash(function: Any) -> str:
-    return cache.digest(function.script().encode())
+    text = function.script(extra_config={"script.use_pep695": False})  # or Python's version shows
+    return cache.digest(text.encode())
 
 
 def _link(output: str, objects: list[str]) -> None:
