@@ -11,8 +11,8 @@ demo: $(VENV)/demo.stamp
 # MXNet needs an old NumPy, so NumPy 2 and MXNet 2 each get a run with their own folder in front.
 test: lint $(VENV)/others.stamp
 	$(PYTEST)
-	PYTHONPATH=$(abspath $(VENV))/mxnet2 $(PYTEST) -k mxnet
-	PYTHONPATH=$(abspath $(VENV))/numpy2 $(PYTEST) -k "numpy and not mixed" --ignore-glob "*mxnet*"
+	PYTHONPATH=$(abspath $(VENV))/mxnet2 $(PYTEST) -k "mxnet or gluon"
+	PYTHONPATH=$(abspath $(VENV))/numpy2 $(PYTEST) -k "numpy and not mixed" --ignore-glob "*mxnet*" --ignore-glob "*gluon*"
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
