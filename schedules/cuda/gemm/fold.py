@@ -10,43 +10,49 @@ from tvmops.schedules.cuda.gemm.source import Source
 from tvmops.schedules.cuda.primitives.fast_divmod import FastDivmod, fast_unravel
 from tvmops.schedules.cuda.primitives.fragment import RegisterFragment
 from tvmops.schedules.cuda.primitives.launch import Launcher
-from tvmops.schedules.script import narrow, variable, when, within
+from tvmops.schedules.script import narrow, steps, unravel, variable, when, within
 
-_AT_ONCE = 32  # elements whose loads are in flight together
+_ROWS = 4  # of the staged images, that share a thread's arithmetic
 
 
 class Fold:
-    """A thread gathers one staged pixel. Its neighbours read the next ones of the same rows."""
+    """A thread gathers the same vector of a few rows. A warp's stores fill whole sectors."""
 
     def __init__(self, source: Source, target: Source, windows: FoldedWindows) -> None:
         self._source, self._target, self._windows = source, target, windows
-        *pixels, self._depth = windows.shape(source.operand)
-        self._sizes = [FastDivmod.of(size) for size in pixels[:0:-1]]
-        self.threads = narrow(math.prod(pixels))
+        samples, rows, columns, depth = windows.shape(source.operand)
+        self._rows, self._vectors = narrow(rows), depth // target.vector  # of a staged pixel
+        sizes = columns * self._vectors, steps(rows, _ROWS)
+        self._row_vectors, self._bands = map(FastDivmod.of, sizes)
+        self.threads = narrow(samples * math.prod(sizes))
 
     def run(self, launcher: Launcher, thread: Any) -> None:
         array, strides, size = self._source.array, self._source.operand.strides, self._target.vector
         height, width, down, across = self._windows.source(self._source.operand)
-        column, row, sample = fast_unravel(thread, *self._sizes)
-        x, top = variable(column - across.padding), variable(down.source(row, 0))
+        own, band, sample = fast_unravel(thread, self._row_vectors, self._bands)
+        part, column = unravel(own, self._vectors)
+        x, top = variable(column - across.padding), variable(down.source(band * _ROWS, 0))
         pitch, plane = variable(narrow(width * strides.tap)), variable(narrow(strides.column))
-        corner = variable(sample * narrow(strides.row) + top * pitch + x * narrow(strides.tap))
+        corner = variable(sample * narrow(strides.row) + x * narrow(strides.tap))
         launcher.wait_for_grid_dependency()
 
-        def gather(place: int) -> Any:
-            tap, channel = divmod(place, self._windows.channels)
-            shift, element = tap * down.dilation, RegisterFragment(array.dtype, 1, 1)
-            element.clear(0)
-            if tap < down.taps:
-                at = variable(corner + shift * pitch + channel * plane)
-                with when(T.And(within(top + shift, height), within(x, width))):
-                    element.load(0, array, at)
-            return element[0][0]
+        def gather(lane: int) -> list[Any]:
+            """Its element of each row."""
+            channel, tap = unravel(variable(part * size + lane), self._windows.channels)
+            y = variable(top + tap * down.dilation)
+            at = variable(corner + y * pitch + channel * plane)
+            is_in_window = T.And(tap < down.taps, within(x, width))
+            elements = RegisterFragment(array.dtype, _ROWS, 1)
+            for row in range(_ROWS):
+                elements.clear(row)
+                with when(T.And(is_in_window, within(y + row * down.stride, height))):
+                    elements.load(row, array, at + row * down.stride * pitch)
+            return [elements[row][0] for row in range(_ROWS)]
 
-        for first in range(0, self._depth, _AT_ONCE):
-            elements = [gather(place) for place in range(self._depth)[first : first + _AT_ONCE]]
-            for own in range(0, len(elements), size):
-                vector = RegisterFragment(array.dtype, 1, size)
-                vector.fill(0, elements[own:].__getitem__)
-                at = T.Cast("int64", thread) * (self._depth // size) + (first + own) // size
+        first = variable(sample * self._rows + band * _ROWS)
+        for row, elements in enumerate(zip(*map(gather, range(size)), strict=True)):
+            vector = RegisterFragment(array.dtype, 1, size)
+            vector.fill(0, elements.__getitem__)
+            at = T.Cast("int64", (first + row) * self._row_vectors.divisor + own)
+            with when(band * _ROWS + row < self._rows):
                 vector.store(0, self._target.array, at)

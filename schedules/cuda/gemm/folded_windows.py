@@ -13,7 +13,7 @@ from tvmops.ir.convolution import ConvolutionPass, DataGradient, Window
 from tvmops.schedules.implicit_gemm import Axes, Operand
 
 _MOST_CHANNELS = 8
-_MOST_DEPTH = 256  # of a staged pixel, which one thread gathers
+_MOST_DEPTH = 256  # of a staged pixel
 _ALIGNMENT = 8  # elements, which are at least 16 bytes
 
 
