@@ -105,6 +105,7 @@ class Config:
 
 _LARGEST = Config(128, 256, 2, stages=4, cluster_m=2, cluster_n=1, group=8)
 _LARGEST_SWAPPED = Config(256, 128, 2, stages=4, cluster_m=1, cluster_n=2, group=8)
+_FOR_FEW_FILTERS = [Config(64, 256, 1, 4, 1, 2, group=8), Config(256, 64, 2, 4, 2, 1, group=8)]
 _FOR_DEEP_K = [
     Config(tile_m, tile_n, consumers, stages, 1, 1, group=8, waves=waves)
     for waves in WAVES
@@ -186,6 +187,7 @@ class HopperGemm(TensorCoreFamily[Config]):
         for config in [
             largest,
             Config(128, 128, 2, stages=6, cluster_m=1, cluster_n=1, group=8),
+            *(_FOR_FEW_FILTERS if isinstance(problem, ConvolutionPass) else []),
             Config(64, 128, 1, stages, cluster_m=1, cluster_n=1, group=8),
             Config(128, 64, 1, stages=4, cluster_m=1, cluster_n=1, group=8),
         ]:
