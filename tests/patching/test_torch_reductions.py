@@ -36,6 +36,15 @@ def vectors(front, channels, dtype="float32"):
     return [*others, root * root + 0.5]
 
 
+def keeps_format(x, training):
+    """In inference, PyTorch's own backward pass on a GPU makes the gradient contiguous."""
+    return training or not (
+        x.is_cuda
+        and x.ndim > 3
+        and torch._prims_common.suggest_memory_format(x) != torch.contiguous_format
+    )
+
+
 def step(front, x, dy, training, pairing, parameter_dtype="float32"):
     """The result, the running statistics and the gradients."""
     gamma, beta, *running = vectors(front, x.size(1), parameter_dtype)
@@ -60,7 +69,7 @@ def test_every_pairing_of_batch_norms_passes(
     for pairing in PAIRINGS[:3]:
         before = calls("tuned")
         ours = step(front, x, dy, training, pairing, parameter_dtype)
-        assert calls("tuned") - before == sum(pairing)
+        assert calls("tuned") - before == pairing[0] + (pairing[1] and keeps_format(x, training))
         for own, other in zip(ours, theirs, strict=True):
             assert_same(own, other, tolerance * (1 if own.ndim > 1 else 4))
 
@@ -81,7 +90,7 @@ def test_batch_norm_against_float64(front, shape, is_last, training, momentum):
     with patched():
         y = functional.batch_norm(x, *running, gamma, beta, training, momentum, 0.01)
         gradients = torch.autograd.grad(y, leaves, dy)
-    assert calls("tuned") == before + 2
+    assert calls("tuned") == before + 1 + keeps_format(x, training)
 
     options = {"running": None if training else (mean, variance), "eps": 0.01}
     assert_close(front.values(y), references.batchnorm(exact_x, *affine, **options), "float32")
@@ -150,8 +159,8 @@ def test_misaligned_and_strided_arrays_of_a_batch_norm(front):
     for view, pick in itertools.product([x, x.mT], [slice(1, 9), slice(0, 16, 2)]):
         own, others = vectors(front, 16), vectors(front, 16)
         with patched():
-            y = torch.batch_norm(view, *(each[pick] for each in own), True, 0.5, 0.01, False)
-        same = torch.batch_norm(view, *(each[pick] for each in others), True, 0.5, 0.01, False)
+            y = torch.native_batch_norm(view, *(each[pick] for each in own), True, 0.5, 0.01)[0]
+        same = torch.native_batch_norm(view, *(each[pick] for each in others), True, 0.5, 0.01)[0]
         for pair in zip([y, *own], [same, *others], strict=True):
             assert_same(*pair)
     assert (calls("tuned"), calls("fallback")) == (1, 3)

@@ -100,6 +100,8 @@ def backward(
     vectors = named(gamma=gamma, running_mean=running_mean, running_var=running_var)
     has_beta = bool(gamma or needed[2])  # it is not told of beta
     options = _options(x, bool(gamma), has_beta, eps, training, backward=True)
+    is_made_contiguous = x.is_cuda and options.channels_last and not training
+    require(not is_made_contiguous, "PyTorch's gradient has another memory format than x")
     convention = _convention(x, vectors, training)
     saved = named(mean=mean, rstd=rstd) if training else {}
     are_saved = all(_is_vector(each, x, convention.saved_dtype) for each in saved.values())
