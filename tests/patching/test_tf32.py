@@ -174,6 +174,14 @@ def test_tf32_records_serve_no_float32_call_and_predict_their_neighbours():
         assert bool(router.choose(parse_workload(text))[1].candidate) == is_served
 
 
+def test_a_convolutions_precision_does_not_hide_the_record_of_its_bias_gradient(torch):
+    lowered = in_pytorch("convolution_backward", (2, 8, 4, 4), (2, 8, 6, 6), (8, 8, 3, 3))
+    (dbias,) = lowered.groups[-1]
+    log_a_verdict(str(dbias.workload), Settings(), 2)
+    router = Router(GPU, Caller("torch", Settings(precision="convolutions in ieee")), modes.AUTO)
+    assert router._decide(dbias)[1].candidate
+
+
 def test_a_call_that_falls_back_is_counted_as_float32(monkeypatch):
     monkeypatch.setattr(tvmops.runtime.counters, "is_recording", True)
     router = Router(GPU, Caller("torch", Settings()), modes.AUTO)

@@ -38,6 +38,7 @@ class KernelCall(NamedTuple):
     obstacle: str = ""  # why the logs' verdict does not hold for this call
     output: int = table.SCRATCH  # that is left to the framework, if others may not be
     tf32: bool = False  # whether the framework would round float32 so, on a GPU that can
+    follows_precision: bool = True  # whether the operator's setting bears on this part of it
 
 
 @dataclass
@@ -51,8 +52,8 @@ class Lowered:
     copies: Mapping[int, table.Layout] = field(default_factory=dict)
 
 
-def in_tf32(caller: Caller) -> Caller:
-    """A tf32 workload's word says all about the precision in which it was compared."""
+def without_precision(caller: Caller) -> Caller:
+    """As for a tf32 workload, whose word says all about the precision in which it was compared."""
     return replace(caller, settings=replace_settings(caller.settings, precision=""))
 
 
@@ -73,9 +74,9 @@ class Router(Loader):
         if opponent:
             caller = replace(caller, settings=replace_settings(caller.settings, opponent=opponent))
         choice = policy.choose(
-            workload, self.device, in_tf32(caller) if workload.tf32 else caller, self.mode
+            workload, self.device, without_precision(caller) if workload.tf32 else caller, self.mode
         )
-        loader = replace(self, caller=in_tf32(self.caller)) if workload.tf32 else self
+        loader = replace(self, caller=without_precision(self.caller)) if workload.tf32 else self
         loader.load_for_graphs(workload, _in_precision_of(workload, variant))
         if workload.tf32 and not choice.candidate:
             exact, own = self.choose(replace(workload, tf32=False), opponent, variant)
@@ -133,9 +134,12 @@ class Router(Loader):
             return call, Choice(None, f"there are no kernels for {call.workload.dtype}")
         if call.obstacle and (self.may_fall_back or self.mode.name == "fallback"):
             return call, Choice(None, call.obstacle)
+        router = (
+            self if call.follows_precision else replace(self, caller=without_precision(self.caller))
+        )
         try:
             asked = self.asked_for(call.workload, call.tf32)
-            workload, choice = self.choose(asked, call.opponent, call.variant)
+            workload, choice = router.choose(asked, call.opponent, call.variant)
         except TvmopsError as error:  # no kernel takes it
             return call, Choice(None, str(error))
         variant = _in_precision_of(workload, call.variant)

@@ -234,7 +234,7 @@ def caller(framework_name: str, workload: Workload, device: Device) -> Caller:
     if not _has_function(framework, workload):
         *_, most_direct = "", *framework.benchmarking.opponents(workload, device)
         own = dataclasses.replace(own, settings=replace(own.settings, opponent=most_direct))
-    return routing.in_tf32(own) if workload.tf32 else own
+    return routing.without_precision(own) if workload.tf32 else own
 
 
 def _has_function(framework: Framework, workload: Workload) -> bool:

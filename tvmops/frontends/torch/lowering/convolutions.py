@@ -74,7 +74,7 @@ def backward(
     calls = [
         KernelCall(dx, arrays, output=_DX, tf32=tf32),
         KernelCall(dweight, arrays, output=_DWEIGHT, tf32=tf32),
-        KernelCall(dbias, {"x": dy.position, "y": _DBIAS}, output=_DBIAS),
+        KernelCall(dbias, {"x": dy.position, "y": _DBIAS}, output=_DBIAS, follows_precision=False),
     ]
     wanted = [[call] * is_needed for call, is_needed in zip(calls, needed, strict=True)]
     if not x.is_cuda:  # oneDNN has no gradient of the bias without that of the weight
