@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,12 +10,10 @@ from tvm.tirx.script import builder as T
 
 from tvmops.ir.convolution import ConvolutionPass
 from tvmops.schedules.cuda.primitives.fragment import RegisterFragment
-from tvmops.schedules.script import divide, variable, when, within
+from tvmops.schedules.script import divide, when, within
 from tvmops.schedules.traversal import Traversal
 
 Pass = TypeVar("Pass", bound=ConvolutionPass)
-#: From an access of a row to its values.
-Reader = Callable[[Any], list[Any]]
 
 
 def at_any_size(variant: Pass) -> Pass:
@@ -64,44 +62,17 @@ class Plane:
     ) -> Iterator[tuple[int, list[Any]]]:
         """Each shift with the channels of the pixel so far past access `left`, or with zeros."""
         padding = self.conv.across.padding  # spelled apart, as in the source of the shipped kernels
-        # With many loads to a row, a branch round each would cost more than its arithmetic.
-        is_clamped = self.conv.channels_last and self.columns > 1
-        read = (self._clamping_reader if is_clamped else self._guarding_reader)(array, y, is_inside)
         for step, own in itertools.groupby(sorted(shifts), lambda shift: shift // self.pixels):
-            values = read(left + (step + padding) - padding)
-            for shift in own:
-                yield shift, values[shift % self.pixels :][: self.channels]
-
-    def _guarding_reader(self, array: Any, y: Any, is_inside: bool) -> Reader:
-        def read(x: Any) -> list[Any]:
-            loaded = self.fragment(self.conv.dtype)
+            x, loaded = left + (step + padding) - padding, self.fragment(self.conv.dtype)
             if is_inside:
                 loaded.load(0, array, self.offset(y, x))
             else:
                 loaded.clear(0)
                 with when(T.And(within(y, self.height), within(x, self.accesses))):
                     loaded.load(0, array, self.offset(y, x))
-            return loaded.widened(0)
-
-        return read
-
-    def _clamping_reader(self, array: Any, y: Any, is_inside: bool) -> Reader:
-        """A load past an edge moves to the first row or column, and its values are dropped."""
-
-        def clamped(index: Any, size: Any) -> Any:
-            return index if is_inside else T.Select(within(index, size), index, 0)
-
-        start = variable(self.offset(clamped(y, self.height), 0))
-        vectors = divide(self.conv.sizes.groups, self.channels)
-
-        def read(x: Any) -> list[Any]:
-            loaded = self.fragment(self.conv.dtype)
-            loaded.load(0, array, start + clamped(x, self.width) * vectors)
-            is_valid = T.And(within(y, self.height), within(x, self.width))
             values = loaded.widened(0)
-            return values if is_inside else [variable(T.Select(is_valid, v, 0.0)) for v in values]
-
-        return read
+            for shift in own:
+                yield shift, values[shift % self.pixels :][: self.channels]
 
 
 def readers(traversal: Traversal, windows: int) -> dict[int, list[tuple[int, int]]]:
