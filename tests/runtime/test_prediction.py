@@ -113,8 +113,8 @@ def test_calls_of_softmax_at_any_height_tune_nothing_and_share_binaries(mode, mo
 def test_the_coverage_suite_is_shipped_and_the_random_shapes_are_not(monkeypatch):
     monkeypatch.setattr(folders, "SHIPPED_LOGS", SHIPPED)
     dispatch.forget()
-    unmeasured = set(map(parse_workload, training.grid("cuda")))  # as docs/logs.md says
-    assert set(map(str, set(coverage.grid("cuda")) - unmeasured)) <= set(policy.winners())
+    listed = [*coverage.grid("cuda"), *map(parse_workload, training.suite("cuda"))]
+    assert set(map(str, listed)) <= set(policy.winners())
     shapes = coverage.random_shapes("cuda", 200, policy.winners())
     assert shapes == coverage.random_shapes("cuda", 200, policy.winners())
     assert len(set(map(str, shapes)) - set(policy.winners())) == 200
