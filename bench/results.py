@@ -1,7 +1,7 @@
 """What a benchmark measured. As JSON it is the file that `--json` saves."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType, field
@@ -53,14 +53,26 @@ class Row(Struct):
         return self.peers[peer].speedup if peer in self.peers else None
 
 
+#: A model's timings under `tvmops.compile`, and under the framework's own compiler.
+FUSED = "fused", "fused with CUDA graphs"
+COMPILED = "compiled", "reduce-overhead", "max-autotune"
+
+
 class ModelRow(Struct):
     name: str
     tuned_calls: int  # in one run
     fallback_calls: int
     error: float  # of the result, relative to that in float32, by their norms
     native_error: float
-    #: auto, empty_log and perhaps compiled, each against the plain model.
+    #: auto, empty_log and perhaps compilers, each against the plain model.
     timings: dict[str, Timing] = field(name="races")
+    fused_error: float | None = None
+    #: Our fastest compiled form against the fastest of the framework's.
+    against_compiler: Timing | None = None
+
+    def fastest(self, names: Iterable[str]) -> str | None:
+        timed = (each for each in names if each in self.timings)
+        return max(timed, key=lambda each: self.timings[each].speedup, default=None)
 
 
 class ShapeRow(Struct):

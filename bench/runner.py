@@ -16,12 +16,13 @@ from tvmops.bench.results import FrameworkResults, Results
 from tvmops.bench.suites import RIVALS
 from tvmops.bench.views import OWN_VIEWS
 from tvmops.compiler import toolchain
+from tvmops.compiler.builders import Builders
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.logs.records import Settings
 from tvmops.ops.operator import Workload
 from tvmops.tuning import framework_benchmark, limits
-from tvmops.tuning.pools import Builders, FrameworkWorker
+from tvmops.tuning.pools import FrameworkWorker
 from tvmops.worker import Worker, child_environment
 
 _SECONDS_PER_WORKLOAD = {"cuda": 1.0, "cpu": 5.0}  # a CPU's times are noisier

@@ -6,6 +6,7 @@ The names below, `tvmops.mxnet` and the command line are public. Every other mod
 from tvmops.api import (
     add,
     batch_dot,
+    compile,
     conv2d,
     copy,
     cross_entropy,
@@ -29,6 +30,7 @@ from tvmops.api import (
 __all__ = [
     "add",
     "batch_dot",
+    "compile",
     "conv2d",
     "copy",
     "cross_entropy",

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tvmops import device
 from tvmops.errors import InputError, TvmopsError
-from tvmops.frontends import dispatch, functions
+from tvmops.frontends import compiled, dispatch, functions
 from tvmops.frontends.affine import those_given
 from tvmops.frontends.describing import describe_call
 from tvmops.frontends.patch import Patch
@@ -186,10 +186,30 @@ def sum(x: A, axis: int | tuple[int, ...] | None = None) -> A:
     return result
 
 
-def explain(function: Callable[..., Any], *arguments: Any, **options: Any) -> Explanation:
-    """Say which path `function(*arguments, **options)` would take now, and why. Nothing runs."""
+def explain(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Say which path `function(*arguments, **options)` would take now, and why. Nothing runs.
+
+    Of a model from `compile`, list the fusions in its graphs so far, and those that were refused.
+    """
+    if compilation := compiled.compilation_of(function):
+        return compilation.report()
     operator, arrays, values, out = functions.bind(function, arguments, options)
     return dispatch.new_plan(operator, arrays, values, out).route(arrays, out).choice.explanation()
+
+
+def compile(model: A, *, budget: float | None = None) -> A:
+    """Fuse the graphs of a Gluon block, or of whatever `torch.compile` takes.
+
+    The result shares the model's parameters. Its first call for a shape tunes the fusions that are
+    in no log, for about `budget` seconds over all its graphs. With 0 it only reads the logs.
+    """
+    from tvmops.fusion.compilation import Compilation
+    from tvmops.tuning.fusions import FusionTuner
+
+    if not (budget is None or (isinstance(budget, int | float) and 0 <= budget < float("inf"))):
+        raise InputError(f"budget must be a number of seconds from 0, not {budget!r}")
+    result: A = compiled.create(model, Compilation(None if budget == 0 else FusionTuner(budget)))
+    return result
 
 
 def tune(
@@ -223,7 +243,8 @@ def tune(
     for outcome in outcomes:
         if outcome.failure:
             raise TvmopsError(f"cannot tune '{outcome.workload}': {outcome.failure}")
-    return explain(function, *arguments, **options)
+    explanation: Explanation = explain(function, *arguments, **options)
+    return explanation
 
 
 def stats() -> dict[str, dict[str, int]]:

@@ -1,12 +1,15 @@
-"""Whole models, unedited, with and without `tvmops.patch`. They have random weights."""
+"""Whole models: plain, under `tvmops.patch`, and compiled. They have random weights."""
 
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tvmops.device import Device
 from tvmops.frontends.call import Array
+
+Compiler = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,8 @@ class Program:
     run: Callable[[], Array]
     #: The same in float32 or wider, to tell our rounding from the framework's.
     run_exactly: Callable[[], Array]
+    #: From a compiler of networks, the same as `run` with the compiled network.
+    compiled: Callable[[Compiler], Callable[[], Array]]
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,6 @@ class Model:
     name: str
     build: Callable[[], Program]
     package: str = ""  # that it needs, besides its framework
-    can_compile: bool = False
 
     @property
     def is_installed(self) -> bool:
@@ -30,4 +34,14 @@ class Model:
 
 def of(framework: str, device: Device) -> Iterator[Model]:
     if framework != "numpy":
-        yield from importlib.import_module(f"{__name__}.{framework}_models").models(device)
+        yield from _module(framework).models(device)
+
+
+def compilers(framework: str, device: Device) -> dict[str, Compiler]:
+    """Ours, whose names are in `results.FUSED`, and the framework's own."""
+    found: dict[str, Compiler] = _module(framework).compilers(device)
+    return found
+
+
+def _module(framework: str) -> Any:
+    return importlib.import_module(f"{__name__}.{framework}_models")

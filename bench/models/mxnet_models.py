@@ -1,4 +1,4 @@
-"""Transformer encoders of Gluon's layers, and its model zoo's ResNets."""
+"""Transformer encoders and a gated MLP of Gluon's layers, and its model zoo's ResNets."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import mxnet as mx
 from mxnet.gluon import nn
 
-from tvmops.bench.models import Model, Program
+from tvmops import api
+from tvmops.bench.models import Compiler, Model, Program
+from tvmops.bench.results import FUSED
 from tvmops.device import Device
 from tvmops.frontends.call import Array
 from tvmops.frontends.mxnet.builds import IS_VERSION_1
@@ -40,7 +42,9 @@ def models(device: Device) -> list[Model]:
 
     zoo, samples = mx.gluon.model_zoo.vision, 128 if on_gpu else 4
     found = [
-        encoder("transformer encoder on {} tokens, float32", _BASE, (batch, length), hybrid={}),
+        encoder(
+            "transformer encoder on {} tokens, float32", _BASE, (batch, length), hybrid=_STATIC
+        ),
         Model(
             f"ResNet-50 at batch {images}, float32",
             partial(_program, zoo.resnet50_v1, (images, 3, 224, 224), context, {}),
@@ -51,12 +55,22 @@ def models(device: Device) -> list[Model]:
                 _program, zoo.resnet34_v1, (samples, 3, 224, 224), context, _STATIC, step=_classify
             ),
         ),
+        Model(
+            "static gated MLP on 8192 rows, float32",
+            partial(_program, partial(_GatedMlp, 128, 512), (8192, 128), context, _STATIC),
+        ),
         encoder("eager small encoder on {} tokens, float32", _TINY, (1, 16), hybrid=None),
     ]
     static = partial(encoder, sizes=_BERT, tokens=(batch, length), hybrid=_STATIC, dtype="float16")
     name = "static encoder of 12 layers on {} tokens"
     halves = [static(f"{name}, float16"), static(f"{name}, training step, float16", step=_train)]
+    resnet = partial(_program, zoo.resnet50_v1, (images, 3, 224, 224), context, _STATIC, "float16")
+    halves.append(Model(f"static ResNet-50 at batch {images}, float16", resnet))
     return found + halves * on_gpu
+
+
+def compilers(device: Device) -> dict[str, Compiler]:
+    return {FUSED[0]: api.compile}
 
 
 def _infer(net: Any, x: Array) -> Array:
@@ -98,7 +112,7 @@ def _program(
     dtype: str = "float32",
     step: Step = _infer,
 ) -> Program:
-    def in_dtype(own: str) -> Callable[[], Array]:
+    def in_dtype(own: str, compiler: Compiler = lambda net: net) -> Callable[[], Array]:
         """Its weights and its input have the values that they have in `dtype`."""
         mx.random.seed(0)
         net, x = network(), mx.nd.random.normal(shape=shape, ctx=context)
@@ -110,11 +124,12 @@ def _program(
             x = x.astype(each)
         if hybrid is not None:
             net.hybridize(**hybrid)
-        return partial(step, net, x)
+        return partial(step, compiler(net), x)
 
     # TF32, or a backward pass through many layers, is too far from float32's own precision.
     is_rough = dtype == "float32" and (context.device_type == "gpu" or step is not _infer)
-    return Program(in_dtype(dtype), lambda: in_dtype("float64" if is_rough else "float32")())
+    wide = "float64" if is_rough else "float32"
+    return Program(in_dtype(dtype), lambda: in_dtype(wide)(), partial(in_dtype, dtype))
 
 
 def _encoder(sizes: _Sizes, batch: int, length: int) -> Any:
@@ -123,7 +138,23 @@ def _encoder(sizes: _Sizes, batch: int, length: int) -> Any:
     return net
 
 
-class _EncoderLayer(nn.HybridBlock):  # type: ignore[misc]
+class _Layers(nn.HybridBlock):  # type: ignore[misc]
+    """A block for both versions of Gluon."""
+
+    def layers(self, front: Any, x: Array) -> Array:
+        raise NotImplementedError
+
+    if IS_VERSION_1:
+
+        def hybrid_forward(self, front: Any, x: Array) -> Array:
+            return self.layers(front, x)
+    else:
+
+        def forward(self, x: Array) -> Array:
+            return self.layers(mx.npx, x)
+
+
+class _EncoderLayer(_Layers):
     def __init__(self, sizes: _Sizes, batch: int, length: int) -> None:
         super().__init__()
         self._sizes, self._tokens = sizes, (batch, length)
@@ -133,7 +164,7 @@ class _EncoderLayer(nn.HybridBlock):  # type: ignore[misc]
         self.widen = nn.Dense(4 * sizes.width, "relu", flatten=False)
         self.first_norm, self.second_norm = nn.LayerNorm(), nn.LayerNorm()
 
-    def _layers(self, front: Any, x: Array) -> Array:
+    def layers(self, front: Any, x: Array) -> Array:
         (batch, length), (_, width, heads) = self._tokens, self._sizes
         depth = width // heads
 
@@ -148,9 +179,14 @@ class _EncoderLayer(nn.HybridBlock):  # type: ignore[misc]
         x = self.first_norm(x + self.mix(joined.reshape((batch, length, width))))
         return self.second_norm(x + self.narrow(self.widen(x)))
 
-    if IS_VERSION_1:
-        hybrid_forward = _layers
-    else:
 
-        def forward(self, x: Array) -> Array:
-            return self._layers(mx.npx, x)
+class _GatedMlp(_Layers):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.gate, self.up, self.down = (
+            nn.Dense(each, use_bias=False) for each in (hidden, hidden, width)
+        )
+
+    def layers(self, front: Any, x: Array) -> Array:
+        gate = self.gate(x)
+        return self.down(gate * front.sigmoid(gate) * self.up(x))

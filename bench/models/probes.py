@@ -12,7 +12,7 @@ import numpy as np
 
 from tvmops import api, frontends
 from tvmops.bench import models
-from tvmops.bench.results import ModelRow, ShapeRow
+from tvmops.bench.results import COMPILED, FUSED, ModelRow, ShapeRow
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.frontends import dispatch
@@ -54,7 +54,8 @@ def model_row(
     framework, model = frontends.load(framework_name), _named(framework_name, name, device)
     framework.benchmarking.tune_itself()
     program, wait = model.build(), framework.benchmarking.waiter(device) or (lambda: None)
-    error, native_error, paths = _check(framework, program)
+    reference = _Reference(framework, program)
+    error, paths = _check_patched(reference, program)
 
     def sampler(run: Callable[[], Array], is_patched: bool = False) -> timing.Sampler:
         sample = timing.one_by_one(lambda: (run(), wait()), _SAMPLE_SECONDS)
@@ -66,16 +67,23 @@ def model_row(
         in_setting()
         return in_setting
 
-    def against_native(**contenders: timing.Sampler) -> dict[str, Timing]:
-        samples = timing.interleave(contenders | {"native": sampler(program.run)}, seconds)
-        return {key: timing.compare(samples[key], samples["native"]) for key in contenders}
+    def interleaved(**contenders: timing.Sampler) -> dict[str, list[float]]:
+        return timing.interleave(contenders | {"native": sampler(program.run)}, seconds)
 
-    compiled = with_peers and model.can_compile and framework.benchmarking.compiled(program.run)
-    peers = {"compiled": sampler(compiled)} if compiled else {}
-    timings = against_native(auto=sampler(program.run, is_patched=True), **peers)
+    timings = _against_native(interleaved(auto=sampler(program.run, is_patched=True)))
     with _without_logs():
-        timings |= against_native(empty_log=sampler(program.run, is_patched=True))
-    return ModelRow(name, paths["tuned"], paths["fallback"], error, native_error, timings)
+        timings |= _against_native(interleaved(empty_log=sampler(program.run, is_patched=True)))
+    row = ModelRow(name, paths["tuned"], paths["fallback"], error, reference.native_error, timings)
+    if with_peers:
+        compilers = models.compilers(framework_name, device)
+        runs = {key: program.compiled(each) for key, each in compilers.items()}
+        row.fused_error = max(reference.error_of(runs[key]()) for key in FUSED if key in runs)
+        samples = interleaved(**{key: sampler(run) for key, run in runs.items()})
+        row.timings |= _against_native(samples)
+        ours, theirs = (row.fastest(keys) for keys in (FUSED, COMPILED))
+        if ours and theirs:
+            row.against_compiler = timing.compare(samples[ours], samples[theirs])
+    return row
 
 
 def shape_row(framework_name: str, workload: Workload, device: Device, seconds: float) -> ShapeRow:
@@ -95,28 +103,47 @@ def shape_row(framework_name: str, workload: Workload, device: Device, seconds: 
     return ShapeRow(str(workload), timing_mode, choice.explanation().path, timed)
 
 
-def _check(framework: Framework, program: models.Program) -> tuple[float, float, Counter[str]]:
-    """Our error and the framework's, and the paths that one run's calls take."""
+class _Reference:
+    """The result in a wider dtype, and how far the plain model's is from it."""
 
-    def values(result: Array) -> Any:
+    def __init__(self, framework: Framework, program: models.Program) -> None:
+        self._framework = framework
+        self._exact = self._values(program.run_exactly())
+        self.native_error = self._distance(program.run())
+
+    def error_of(self, result: Array) -> float:
+        error = self._distance(result)
+        if not error <= max(2 * self.native_error, _FLOAT32_DRIFT):
+            raise TvmopsError(
+                f"wrong result: its error is {error}, and unpatched {self.native_error}"
+            )
+        return error
+
+    def _distance(self, result: Array) -> float:
+        distance = np.linalg.norm(self._values(result) - self._exact) / np.linalg.norm(self._exact)
+        return float(f"{distance:.3g}")
+
+    def _values(self, result: Array) -> Any:
         flat = result.reshape(-1)
-        return framework.arrays.to_numpy(flat[:: flat.shape[0] // _COMPARED | 1]).astype(np.float64)
+        some = flat[:: flat.shape[0] // _COMPARED | 1]
+        return self._framework.arrays.to_numpy(some).astype(np.float64)
 
-    exact, native = values(program.run_exactly()), values(program.run())
+
+def _check_patched(reference: _Reference, program: models.Program) -> tuple[float, Counter[str]]:
+    """The error, and the paths that one run's calls take."""
     dispatch.forget()
     counters.reset()
     with _patched(modes.AUTO):
-        ours = values(program.run())
+        error = reference.error_of(program.run())
     paths: Counter[str] = Counter()
     for outcome, calls in counters.counted():
         paths[outcome.path] += calls
-    error, native_error = (
-        float(f"{np.linalg.norm(each - exact) / np.linalg.norm(exact):.3g}")
-        for each in (ours, native)
-    )
-    if not error <= max(2 * native_error, _FLOAT32_DRIFT):
-        raise TvmopsError(f"wrong result: its error is {error}, and unpatched {native_error}")
-    return error, native_error, paths
+    return error, paths
+
+
+def _against_native(samples: dict[str, list[float]]) -> dict[str, Timing]:
+    native = samples["native"]
+    return {key: timing.compare(own, native) for key, own in samples.items() if key != "native"}
 
 
 def _named(framework_name: str, name: str, device: Device) -> models.Model:

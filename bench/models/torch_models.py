@@ -4,11 +4,14 @@ import copy
 import importlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tvmops.bench.models import Model, Program
+from tvmops import api
+from tvmops.bench.models import Compiler, Model, Program
+from tvmops.bench.results import COMPILED, FUSED
 from tvmops.device import Device
 
 Step = Callable[[nn.Module, Tensor], Tensor]
@@ -30,7 +33,7 @@ def models(device: Device) -> list[Model]:
     ) -> Model:
         title = f"{name}, {str(dtype).removeprefix('torch.')}"
         build = partial(_program, network, inputs, step, where, dtype)
-        return Model(title, build, package, can_compile=step is _infer)
+        return Model(title, build, package)
 
     latents = partial(torch.randn, 1, 4, side // 8, side // 8)
     text, pictures = (
@@ -38,26 +41,44 @@ def models(device: Device) -> list[Model]:
         partial(torch.randn, images, 3, 224, 224),
     )
     batch = 128 if on_gpu else 4
+    vision = partial(model, inputs=pictures, dtype=half, package="torchvision")
+    language = partial(model, package="transformers")
+    gpt2, shorter = f"GPT-2 on {tokens[0]}x{tokens[1]} tokens", ((tokens[0] + 1) // 2, tokens[1])
     return [
         model(f"decoder to {side}x{side}", _decoder, latents, brain),
         model(f"decoder to {side}x{side}, training step", _decoder, latents, brain, _train),
-        model(
-            f"GPT-2 on {tokens[0]}x{tokens[1]} tokens", _Gpt2, text, half, package="transformers"
+        language(gpt2, _gpt2, text, half),
+        language(f"{gpt2}, training step", partial(_gpt2, "loss"), text, brain, _minimise),
+        language(
+            f"SmolLM2-360M's architecture on {shorter[0]}x{shorter[1]} tokens",
+            _smollm2,
+            partial(torch.randint, 49152, shorter),
+            brain,
         ),
-        model(
-            f"ResNet-50 at batch {images}",
-            partial(_resnet, 50),
-            pictures,
-            half,
-            package="torchvision",
+        language(
+            "DistilBERT on 1x128 tokens", _distilbert, partial(torch.randint, 30522, (1, 128)), half
         ),
+        vision(f"ResNet-50 at batch {images}", partial(_vision, "resnet50")),
+        vision(f"MobileNetV3 at batch {images}", _mobilenet),
+        vision(f"Swin-T at batch {images}", partial(_vision, "swin_t")),
         Model(
             f"ResNet-34 at batch {batch}, training step, {'autocast' if on_gpu else 'float32'}",
-            partial(_classifier, partial(_resnet, 34), batch, where),
+            partial(_classifier, partial(_vision, "resnet34"), batch, where),
             package="torchvision",
         ),
         model("small MLP at batch 4", _small_mlp, partial(torch.randn, 4, 64), torch.float32),
     ]
+
+
+def compilers(device: Device) -> dict[str, Compiler]:
+    """Ours comes first, so that its form with CUDA graphs finds the records."""
+    torch.compiler.reset()  # it stops compiling a function after a few forms
+    found: dict[str, Compiler] = {FUSED[0]: api.compile, COMPILED[0]: torch.compile}
+    found["max-autotune"] = partial(torch.compile, mode="max-autotune")
+    if device.kind == "cuda":
+        found["reduce-overhead"] = partial(torch.compile, mode="reduce-overhead")
+        found[FUSED[1]] = partial(torch.compile, backend="tvmops", mode="reduce-overhead")
+    return found
 
 
 def _program(
@@ -71,7 +92,11 @@ def _program(
     net, x = network().to(where, dtype).eval(), inputs().to(where)
     x = x.to(dtype) if x.is_floating_point() else x
     wide_x = x.float() if x.is_floating_point() else x
-    return Program(partial(step, net, x), lambda: step(copy.deepcopy(net).float(), wide_x))
+    return Program(
+        partial(step, net, x),
+        lambda: step(copy.deepcopy(net).float(), wide_x),
+        lambda compiler: partial(step, compiler(net), x),
+    )
 
 
 def _infer(net: nn.Module, x: Tensor) -> Tensor:
@@ -82,6 +107,10 @@ def _infer(net: nn.Module, x: Tensor) -> Tensor:
 
 def _train(net: nn.Module, x: Tensor) -> Tensor:
     return _descend(net, net(x).float().square().mean())
+
+
+def _minimise(net: nn.Module, x: Tensor) -> Tensor:
+    return _descend(net, net(x))
 
 
 def _classifier(network: Callable[[], nn.Module], batch: int, where: torch.device) -> Program:
@@ -98,6 +127,7 @@ def _classifier(network: Callable[[], nn.Module], batch: int, where: torch.devic
     return Program(
         partial(step, net, x, x.is_cuda),
         lambda: step(copy.deepcopy(net).double(), x.double(), False),
+        lambda compiler: partial(step, compiler(net), x, x.is_cuda),
     )
 
 
@@ -143,15 +173,31 @@ class _Residual(nn.Module):
         return result
 
 
-class _Gpt2(nn.Module):
-    def __init__(self) -> None:
+class _Transformer(nn.Module):
+    def __init__(self, name: str, architecture: str, output: str, **sizes: Any) -> None:
         super().__init__()
         transformers = importlib.import_module("transformers")
-        self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+        config = getattr(transformers, f"{architecture}Config")(use_cache=False, **sizes)
+        self.model, self._output = getattr(transformers, name)(config), output
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.model(tokens).logits
-        return logits
+        labels = {"labels": tokens} if self._output == "loss" else {}
+        result: Tensor = self.model(tokens, **labels)[self._output]
+        return result
+
+
+def _gpt2(output: str = "logits") -> nn.Module:
+    return _Transformer("GPT2LMHeadModel", "GPT2", output)
+
+
+def _smollm2() -> nn.Module:
+    sizes = {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32}
+    sizes |= {"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_size": 49152}
+    return _Transformer("LlamaForCausalLM", "Llama", "logits", tie_word_embeddings=True, **sizes)
+
+
+def _distilbert() -> nn.Module:
+    return _Transformer("DistilBertModel", "DistilBert", "last_hidden_state")
 
 
 def _small_mlp() -> nn.Module:
@@ -160,6 +206,17 @@ def _small_mlp() -> nn.Module:
     return nn.Sequential(*(layer for block in blocks for layer in block))
 
 
-def _resnet(layers: int) -> nn.Module:
-    net: nn.Module = importlib.import_module("torchvision.models").get_model(f"resnet{layers}")
+def _mobilenet() -> nn.Module:
+    """With the statistics that it starts with, its activations would vanish in half precision."""
+    net = _vision("mobilenet_v3_large")
+    for layer in net.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1
+    with torch.no_grad():
+        net(torch.randn(4, 3, 224, 224))
+    return net
+
+
+def _vision(name: str) -> nn.Module:
+    net: nn.Module = importlib.import_module("torchvision.models").get_model(name)
     return net

@@ -6,13 +6,19 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.table import Table
 
-from tvmops.bench.results import TIMING_MODES, ModelRow, Results, ShapeRow, Words
+from tvmops.bench.results import COMPILED, FUSED, TIMING_MODES, ModelRow, Results, ShapeRow, Words
 from tvmops.bench.views.chart import Chart, speedup_bar
 from tvmops.bench.views.general import geometric_mean
 from tvmops.display import new_table, spell_speedup
 
 _LEVEL = 0.95  # a shape at this speed-up or above has not lost
-_CONTENDERS = {"auto": "tvmops", "empty_log": "with an\nempty log", "compiled": "torch.compile"}
+#: Each column shows the fastest of these timings.
+_CONTENDERS = {
+    "tvmops": ("auto",),
+    "with an\nempty log": ("empty_log",),
+    "torch.compile": COMPILED,
+    "tvmops.compile": FUSED,
+}
 
 
 def tables(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
@@ -20,6 +26,9 @@ def tables(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
         if own.models:
             yield f"\n{own}: models under tvmops.patch, waiting for each run"
             yield _models(own.models)
+        if compiled := [row for row in own.models if row.against_compiler]:
+            yield f"\n{own}: tvmops.compile against torch.compile, each in its fastest mode"
+            yield _against_compiler(compiled)
         if own.shapes:
             timed = TIMING_MODES[own.shapes[0].timing_mode]
             yield f"\n{own}: random shapes that are in no log, {timed}"
@@ -30,9 +39,7 @@ def charts(results: Results, workloads: list[str]) -> Iterator[Chart]:
     for own in results.frameworks:
         if own.models:
             series = {
-                _CONTENDERS[name].replace("\n", " "): [
-                    speedup_bar(_speedup(row, name)) for row in own.models
-                ]
+                name.replace("\n", " "): [speedup_bar(_speedup(row, name)) for row in own.models]
                 for name in _contenders_in(own.models)
             }
             yield Chart(f"Unedited models against {own}", [row.name for row in own.models], series)
@@ -48,11 +55,12 @@ def charts(results: Results, workloads: list[str]) -> Iterator[Chart]:
 
 
 def _contenders_in(rows: list[ModelRow]) -> list[str]:
-    return [name for name in _CONTENDERS if any(name in row.timings for row in rows)]
+    return [name for name in _CONTENDERS if any(_speedup(row, name) for row in rows)]
 
 
 def _speedup(row: ModelRow, contender: str) -> float | None:
-    return row.timings[contender].speedup if contender in row.timings else None
+    fastest = row.fastest(_CONTENDERS[contender])
+    return row.timings[fastest].speedup if fastest else None
 
 
 def _by_operator(rows: list[ShapeRow]) -> dict[str, list[ShapeRow]]:
@@ -64,7 +72,7 @@ def _by_operator(rows: list[ShapeRow]) -> dict[str, list[ShapeRow]]:
 
 def _models(rows: list[ModelRow]) -> Table:
     contenders = _contenders_in(rows)
-    figures = ["plain ms", "tvmops ms", *(_CONTENDERS[name] for name in contenders)]
+    figures = ["plain ms", "tvmops ms", *contenders]
     table = new_table(["model"], [*figures, "calls tuned", "error", "plain error"])
     for row in rows:
         auto = row.timings["auto"]
@@ -75,6 +83,24 @@ def _models(rows: list[ModelRow]) -> Table:
             f"{row.tuned_calls} of {row.tuned_calls + row.fallback_calls}",
             *(f"{error:.1e}" for error in (row.error, row.native_error)),
         )
+    return table
+
+
+def _against_compiler(rows: list[ModelRow]) -> Table:
+    figures = ["its ms", "tvmops ms", "speed-up", "error"]
+    table, speedups = new_table(["model", "torch.compile's\nfastest mode"], figures), []
+    for row in rows:
+        assert row.against_compiler
+        timed, mode = row.against_compiler, row.fastest(COMPILED)
+        speedups.append(timed.speedup)
+        table.add_row(
+            row.name,
+            mode if mode in COMPILED[1:] else "default",
+            *(f"{microseconds / 1e3:,.2f}" for microseconds in (timed.native_us, timed.tuned_us)),
+            spell_speedup(timed.speedup),
+            f"{row.fused_error:.1e}",
+        )
+    table.add_row("geometric mean", "", "", "", spell_speedup(geometric_mean(speedups)))
     return table
 
 

@@ -1,11 +1,13 @@
 import csv
+import functools
 import re
 
 import pytest
 
+import tvmops
 from tests.cli.test_commands import ON_CPU, run
 from tests.support import make_comparison, make_record
-from tvmops import device, frontends
+from tvmops import api, device, frontends
 from tvmops.bench.models import probes
 from tvmops.bench.models import runner as models
 from tvmops.logs import log
@@ -32,6 +34,24 @@ def test_the_models_suite_compares_and_times_whole_programs(framework, monkeypat
     assert row.tuned_calls + row.fallback_calls == counted.total()
     assert 0 < row.error < 1e-4
     assert list(row.timings) == ["auto", "empty_log"]
+
+
+@pytest.mark.parametrize(
+    ("framework", "name"),
+    [("mxnet", "gated MLP"), pytest.param("torch", "small MLP", marks=pytest.mark.slow)],
+)
+def test_the_models_suite_times_compiled_models_among_the_peers(framework, name, monkeypatch):
+    if framework not in frontends.installed():
+        pytest.skip("it is not installed")
+    monkeypatch.setattr(api, "compile", functools.partial(api.compile, budget=0))
+    cpu = device.cpu()
+    (title,) = (each for each in probes.names(framework, cpu) if name in each)
+    with tvmops.mode("tuned"):
+        row = probes.model_row(framework, title, cpu, 0, with_peers=True)
+    assert any("logue=" in text and paths["tuned"] for text, paths in tvmops.stats().items())
+    assert row.timings["fused"].speedup > 0
+    assert row.fused_error < 1e-4
+    assert bool(row.against_compiler) == (framework == "torch")
 
 
 def test_the_models_suite_reports_unlogged_shapes(tmp_path, monkeypatch):

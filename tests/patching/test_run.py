@@ -159,3 +159,31 @@ def test_recording_counts_backward_passes_and_children_but_no_hopeless_call():
     }
     assert "there are no kernels for float64" in errors
     assert "the kernel needs arrays whose rows" in errors
+
+
+@pytest.mark.parametrize("framework", ["mxnet", "torch"])
+def test_what_a_program_compiles_is_recorded_as_fusions_and_then_fused(framework):
+    if framework not in frontends.installed():
+        pytest.skip("it is not installed")
+    scripts = {
+        "mxnet": """
+            import mxnet as mx
+            net, x = mx.gluon.nn.Dense(32, "relu"), mx.nd.ones((6, 16))
+            net.initialize(mx.init.Constant(0.5))
+            net.hybridize()
+            print(net(x if mx.__version__ < "2" else x.as_np_ndarray()).asnumpy().sum())
+        """,
+        "torch": """
+            import torch
+            layer = torch.compile(lambda *arrays: torch.nn.functional.linear(*arrays).relu())
+            print(layer(torch.ones(6, 16), torch.full([32, 16], 0.5), torch.zeros(32)).sum().item())
+        """,
+    }
+    write(scripts[framework])
+    fused = "dense 6x16 32x16 float32 bias epilogue=relu(y)"
+    assert tvmops("run --record shapes.txt script.py").stdout == "1536.0\n"
+    assert fused in recorded()
+    done = tvmops("run script.py", TVMOPS_MODE="tuned")
+    assert done.stdout == "1536.0\n"
+    assert fused in done.stderr
+    assert "1 of 1 " in done.stderr

@@ -179,13 +179,13 @@ def test_a_convolutions_precision_does_not_hide_the_record_of_its_bias_gradient(
     (dbias,) = lowered.groups[-1]
     log_a_verdict(str(dbias.workload), Settings(), 2)
     router = Router(GPU, Caller("torch", Settings(precision="convolutions in ieee")), modes.AUTO)
-    assert router._decide(dbias)[1].candidate
+    assert router.decide(dbias)[1].candidate
 
 
 def test_a_call_that_falls_back_is_counted_as_float32(monkeypatch):
     monkeypatch.setattr(tvmops.runtime.counters, "is_recording", True)
     router = Router(GPU, Caller("torch", Settings()), modes.AUTO)
-    counter, _ = router._fallback(*router._decide(KernelCall(parse_workload(DOT), {}, tf32=True)))
+    counter, _ = router._fallback(*router.decide(KernelCall(parse_workload(DOT), {}, tf32=True)))
     counter.calls += 1
     ((outcome, _),) = tvmops.runtime.counters.counted()
     assert (outcome.subject, outcome.wanted) == (DOT, (f"{DOT} tf32",))
@@ -274,7 +274,8 @@ def test_on_a_gpu_a_patched_convolution_is_tf32_and_a_tuned_function_is_not(name
         "dot 256x256 256x256 float32 tf32",
         "conv2d 8x64x16x16 64x64x3x3 float32 tf32 bias",
         "conv2d_dgrad 8x64x16x16 64x64x3x3 float32 tf32",
-        "conv2d_wgrad 32x256x16x16 256x256x3x3 float32 tf32 channels_last",  # or cuDNN picks float32
+        # For a smaller one, cuDNN picks float32.
+        "conv2d_wgrad 32x256x16x16 256x256x3x3 float32 tf32 channels_last",
     ],
 )
 def test_on_a_gpu_both_sides_of_a_comparison_are_tf32(name, text):

@@ -13,7 +13,7 @@ from tvmops.bench import files, regressions, runner, views
 from tvmops.bench.results import Results
 from tvmops.cli import common
 from tvmops.device import Device
-from tvmops.display import show
+from tvmops.display import progress_bar, show
 from tvmops.errors import InputError, TvmopsError
 from tvmops.tuning.targets import Target, devices_here
 
@@ -82,7 +82,7 @@ def bench(
         # A pipe or a terminal would get every state of the results.
         kept = [(path, spell) for path, spell in data if path.is_file() or not path.exists()]
         try:
-            with common.progress_bar() as report, _stopping_as_on_ctrl_c():
+            with progress_bar() as report, _stopping_as_on_ctrl_c():
                 runner.Run(request, results, report, partial(_write, results, kept)).measure()
         except KeyboardInterrupt:
             resume = f"; add `--merge {json_path}` to go on from there" if json_path else ""

@@ -11,14 +11,15 @@ from tvmops import device as devices
 from tvmops import folders
 from tvmops.cli import common
 from tvmops.cli.logs import serving
+from tvmops.compiler.builders import Builders
 from tvmops.custom.problem import UserProblem
-from tvmops.display import show
+from tvmops.display import progress_bar, show
 from tvmops.errors import TvmopsError
 from tvmops.logs import log
 from tvmops.logs.records import Record
 from tvmops.runtime import native_runtime, policy
 from tvmops.tuning import framework_benchmark
-from tvmops.tuning.pools import Builders, framework_workers
+from tvmops.tuning.pools import framework_workers
 from tvmops.tuning.targets import devices_here
 
 
@@ -52,7 +53,7 @@ def build(output: Path | None) -> None:
                     )
                     if isinstance(workload.problem, UserProblem):
                         files.append(workload.problem.cached_outline())
-    with contextlib.closing(Builders(len(candidates))) as builders, common.progress_bar() as report:
+    with contextlib.closing(Builders(len(candidates))) as builders, progress_bar() as report:
         for done, binary in enumerate(list(map(builders.build, candidates))):
             report(done / len(candidates), "compiling")
             files.append(binary.result().path)

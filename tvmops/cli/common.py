@@ -1,20 +1,17 @@
 """Options and output that the commands share."""
 
-import contextlib
 import functools
 import importlib
 import operator
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
-from rich import progress
-from rich.console import Console
 
 from tvmops import frontends
 from tvmops.bench.suites import SUITES
@@ -118,33 +115,3 @@ def require_folder_of(path: Path) -> None:
     """Before the work whose result would be lost."""
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise InputError(f"cannot write {path}: {path.parent} is not a writable folder")
-
-
-@contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[float, str], None]]:
-    """On stderr. Where that is no terminal, a line whenever the subject changes."""
-    console = Console(stderr=True)
-    columns = (
-        progress.BarColumn(20),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-    )
-    # Seldom redrawn: drawing takes a core from whatever is being timed.
-    bar = progress.Progress(
-        *columns,
-        console=console,
-        transient=True,
-        refresh_per_second=1,
-        disable=not console.is_terminal,
-    )
-    task, subjects = bar.add_task("", total=1), [""]
-
-    def report(done: float, doing: str) -> None:
-        bar.update(task, completed=done, description=doing)
-        subject = doing.partition(":")[0]
-        if not console.is_terminal and subject != subjects[-1]:
-            click.echo(f"[{done:4.0%}] {doing}", err=True)
-        subjects[-1] = subject
-
-    with bar:
-        yield report

@@ -11,8 +11,9 @@ from tvmops import device as devices
 from tvmops import schedules
 from tvmops.bench.models import runner as models
 from tvmops.cli import common
+from tvmops.compiler.builders import Builders
 from tvmops.device import Device
-from tvmops.display import new_table, show, spell_speedup, spell_us
+from tvmops.display import new_table, progress_bar, show, spell_speedup, spell_us
 from tvmops.errors import InputError, TvmopsError
 from tvmops.logs import log, parsing
 from tvmops.logs.records import Record
@@ -20,7 +21,6 @@ from tvmops.ops.operator import Workload
 from tvmops.runtime import policy
 from tvmops.schedules.family import spell_config
 from tvmops.tuning.budget import parse_duration
-from tvmops.tuning.pools import Builders
 from tvmops.tuning.targets import Target, parse_target
 
 
@@ -85,7 +85,7 @@ def tune(
             workloads, device, seconds, framework, None, refresh, other_gpu, calls, evolves
         )
         try:
-            with common.progress_bar() as report:
+            with progress_bar() as report:
                 outcomes = run(request, report)
         except KeyboardInterrupt:
             raise TvmopsError(
@@ -193,7 +193,7 @@ def _compile(workloads: list[Workload], device: Device) -> None:
     numbers = ["registers", "shared bytes", "spilled bytes", "code bytes"]
     table = new_table(["workload", f"default kernel for {device.arch}"], numbers)
     distinct = {candidate for _, candidate in candidates}
-    with contextlib.closing(Builders(len(distinct))) as builders, common.progress_bar() as report:
+    with contextlib.closing(Builders(len(distinct))) as builders, progress_bar() as report:
         builds = {candidate: builders.inspect(candidate) for candidate in distinct}
         for done, (workload, candidate) in enumerate(candidates):
             report(done / len(candidates), f"{workload}: compiling")

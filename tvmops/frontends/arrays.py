@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tvmops.device import Device
-from tvmops.frontends.call import Array, Arrays, Call, Order
+from tvmops.frontends.call import Array, Arrays, Call
+from tvmops.ir.graph import Order
 from tvmops.ir.tensor import Shape
 
 if TYPE_CHECKING:

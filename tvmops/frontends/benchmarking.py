@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from tvmops.device import Device
-from tvmops.frontends.call import Array, Call, Runner
+from tvmops.frontends.call import Array, Arrays, Call, Runner
 from tvmops.ops.operator import Workload
 
 #: From a workload's arrays to a function that has the framework compute it from them.
@@ -27,6 +27,7 @@ class BenchmarkAdapter(ABC):
     #: Whether its CPU operators run on the OpenMP threads that kernels use.
     uses_openmp = True
     has_bulks = False  # of operators, that its engine runs with no wait between them
+    compiler = ""  # the name in records of its own, that generates code for a graph
 
     @abstractmethod
     def reaches(self, device: Device) -> bool: ...
@@ -38,9 +39,9 @@ class BenchmarkAdapter(ABC):
     def require_gradient(self, array: Array) -> None:
         raise NotImplementedError
 
-    def compiled(self, function: Runner) -> Runner | None:
-        """The function through the framework's own compiler, if it has one."""
-        return None
+    def in_graphs(self, ours: Runner, native: Runner, arrays: Arrays) -> tuple[Runner, Runner]:
+        """Both as its compiler runs them, on arrays like these."""
+        raise NotImplementedError
 
     def peers(self, call: Call, native: Runner) -> dict[str, Peer]:
         """By name, the call through the framework's own compilers and tuners."""

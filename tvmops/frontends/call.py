@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from tvmops.ir.elementwise import Elementwise
+from tvmops.ir.graph import Order
 from tvmops.ir.tensor import Shape
 from tvmops.ops.operator import Operator, Workload
 
@@ -15,7 +16,6 @@ Arrays = tuple[Array, ...]
 Runner = Callable[..., Array]
 #: From a kernel's inputs, and where to put its first result or None, to its results.
 Launcher = Callable[[Sequence[Array], Array], list[Array]]
-Order = Literal["contiguous", "channels_last", "other"]
 
 
 @dataclass(frozen=True)

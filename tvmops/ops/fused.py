@@ -1,6 +1,7 @@
 """An operator with a prologue or an epilogue. Its calls have the fusion's inputs last."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from tvmops.errors import InputError
@@ -50,10 +51,8 @@ class FusedOperator(Operator):
         inputs = [broadcasting.following(each, shape, domain) for each, shape in named]
         canonical_shapes, canonical_options = self.canonical(shapes, options)
         plain = Workload(self.core, canonical_shapes, dtype, canonical_options)
-        _check_call(plain, self.fusion)
         order = Options() if self.problem_type is Elementwise else options  # which has only one
-        moved = (_in_workload(each, domain, order, plain) for each in inputs)
-        fusion = _with_plain_names(self.fusion._replace(inputs=tuple(moved)))
+        fusion = fitted(plain, self.fusion, [(each, domain) for each in inputs], order)
         workload = Workload(self.core, plain.shapes, dtype, plain.options, fusion)
         _ = workload.why_untunable  # raises if the kernel cannot see an input's axes
         return workload
@@ -81,6 +80,18 @@ class FusedOperator(Operator):
 def fused(core: Operator, fusion: Fusion) -> FusedOperator:
     """One for each, and for good: the dispatch table knows an operator by its address."""
     return FusedOperator(core, fusion)
+
+
+def fitted(
+    core: Workload, fusion: Fusion, inputs: Iterable[tuple[Input, Shape]], order: Options
+) -> Fusion:
+    """As the workload holds it. Each input follows a shape of its own for the core's domain."""
+    moved = tuple(_in_workload(tensor, domain, order, core) for tensor, domain in inputs)
+    fusion = fusion._replace(inputs=moved)
+    if fusion != UNFUSED:
+        _check(core.operator, fusion)
+        _check_call(core, fusion)
+    return _with_plain_names(fusion)
 
 
 def _in_workload(tensor: Input, domain: Shape, options: Options, workload: Workload) -> Input:

@@ -123,8 +123,10 @@ class Workload:
         if self.tf32:
             assert isinstance(problem, Contraction)
             problem = replace(problem, tf32=True)
-        if not self.is_fused:
-            return problem
+        return self.around(problem) if self.is_fused else problem
+
+    def around(self, problem: Problem) -> Problem:
+        """Its fusion round the core's problem, or round another form of that."""
         domain = self.operator.domain(self.shapes, self.options)
         inputs = tuple(
             broadcasting.reshaped(each, domain, self.options, problem.domain)

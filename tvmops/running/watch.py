@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import wrapt
 
+from tvmops.frontends import compiled
 from tvmops.frontends.patch import Patch
 from tvmops.running import VARIABLE, Run
 from tvmops.runtime import counters
@@ -26,6 +27,7 @@ def begin() -> None:
     counters.is_recording = bool(run.record)
     Patch()
     wrapt.register_post_import_hook(lambda _: importlib.import_module("tvmops.mxnet"), "mxnet")
+    compiled.fuse_everywhere()
     _end_at_exit(run)
     multiprocessing.util.register_after_fork(_end_at_exit, lambda register: register(run))
 

@@ -40,6 +40,14 @@ class KernelCall(NamedTuple):
     tf32: bool = False  # whether the framework would round float32 so, on a GPU that can
     follows_precision: bool = True  # whether the operator's setting bears on this part of it
 
+    @property
+    def problem(self) -> Problem:
+        return self.workload.called_with(self.options, self.variant)
+
+    def in_precision_of(self, other: Workload) -> KernelCall:
+        workload = replace(self.workload, tf32=other.tf32)
+        return self._replace(workload=workload, variant=_in_precision_of(other, self.variant))
+
 
 @dataclass
 class Lowered:
@@ -87,10 +95,10 @@ class Router(Loader):
     def route(self, lowered: Lowered, may_accumulate: bool) -> table.Route:
         steps, fallbacks = [], list[tuple[counters.Counter, int]]()
         for group in lowered.groups:
-            calls, choices = zip(*map(self._decide, group), strict=True)
+            calls, choices = zip(*map(self.decide, group), strict=True)
             if all(choice.candidate for choice in choices):
                 try:
-                    steps += [self._step(*each) for each in zip(calls, choices, strict=True)]
+                    steps += [self.step(*each) for each in zip(calls, choices, strict=True)]
                     continue
                 except TvmopsError as error:
                     if self.mode.name == "tuned":
@@ -128,7 +136,7 @@ class Router(Loader):
         )
         return counters.of(outcome)
 
-    def _decide(self, call: KernelCall) -> tuple[KernelCall, Choice]:
+    def decide(self, call: KernelCall) -> tuple[KernelCall, Choice]:
         """The call in the precision that was chosen, and its kernel."""
         if call.workload.dtype not in ITEM_BYTES:
             return call, Choice(None, f"there are no kernels for {call.workload.dtype}")
@@ -142,9 +150,8 @@ class Router(Loader):
             workload, choice = router.choose(asked, call.opponent, call.variant)
         except TvmopsError as error:  # no kernel takes it
             return call, Choice(None, str(error))
-        variant = _in_precision_of(workload, call.variant)
-        call = call._replace(workload=workload, variant=variant)
-        return call, self._adapt(choice, variant) if variant else choice
+        call = call.in_precision_of(workload)
+        return call, self._adapt(choice, call.variant) if call.variant else choice
 
     def _adapt(self, choice: Choice, variant: Problem) -> Choice:
         if not choice.candidate:
@@ -164,12 +171,12 @@ class Router(Loader):
         own = str(workload if choice.candidate else exact)
         return subjects.get(workload) or subjects.get(exact) or own
 
-    def _step(
+    def step(
         self, call: KernelCall, choice: Choice
     ) -> tuple[Launch, list[int], counters.Counter, counters.Counter]:
         assert choice.candidate
         workload = call.workload
-        launch = self.load(choice.candidate, workload.called_with(call.options, call.variant))
+        launch = self.load(choice.candidate, call.problem)
         operands = (*launch.inputs, *launch.outputs)
         arrays = [call.arrays.get(each.name, table.SCRATCH) for each in operands]
         subject = self._subject(workload, choice)

@@ -120,6 +120,10 @@ def as_float(word: int) -> float:
     return float(struct.unpack("d", struct.pack("q", word))[0])
 
 
+def as_word(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
 @functools.cache
 def start() -> None:
     global _native
@@ -153,13 +157,18 @@ def set_patched(value: bool) -> None:
 
 
 @contextlib.contextmanager
-def bypassed() -> Iterator[None]:
-    """This thread's calls go to the frameworks' own operators."""
-    previous = _native.tvmops_override_mode(BYPASS)
+def served_in(mode: int) -> Iterator[None]:
+    """The hooks serve this thread's calls in the mode of that number, patched or not."""
+    previous = _native.tvmops_override_mode(mode)
     try:
         yield
     finally:
         _native.tvmops_override_mode(previous)
+
+
+def bypassed() -> contextlib.AbstractContextManager[None]:
+    """This thread's calls go to the frameworks' own operators."""
+    return served_in(BYPASS)
 
 
 def unpatched(function: Callable[..., Any]) -> Callable[..., Any]:

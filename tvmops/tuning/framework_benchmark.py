@@ -86,7 +86,7 @@ class FrameworkBenchmark:
             with Patch(), modes.using(mode):
                 yield
 
-        with self._entered(patched):
+        with self.entered(patched):
             calls = [(opponent(*arrays),) for arrays in self.sets]
             operator.call(*calls[0])  # MXNet decides on a backward pass in the mode of the first
         return {
@@ -97,7 +97,7 @@ class FrameworkBenchmark:
     def error_of(self, contender: Contender) -> float:
         """Raises if a kernel's result is wrong. The framework may be as loose as it is told."""
         kernel_calls = count_kernel_calls()
-        with self._entered(contender.entered):
+        with self.entered(contender.entered):
             results = self.invocation.download(contender.function(*contender.sets[0]))
         if count_kernel_calls() > kernel_calls:
             return verify.check(results, self.example)
@@ -129,6 +129,24 @@ class FrameworkBenchmark:
             for timing_mode in timing_modes
         }
 
+    def compare(
+        self,
+        opponent: str,
+        pair: Mapping[str, Contender],
+        seconds: float,
+        timing_modes: Sequence[TimingMode] = (),
+    ) -> Comparison:
+        """Of the contenders "tuned" and "native"."""
+        ours, theirs = (self.error_of(pair[name]) for name in ("tuned", "native"))
+        timings = {
+            timing_mode: timing.compare(each["tuned"], each["native"])
+            for timing_mode, each in self.time(pair, seconds, timing_modes=timing_modes).items()
+        }
+        settings = replace(self.settings, opponent=opponent)
+        return Comparison(
+            self.framework.name, self.framework.version, settings, ours, theirs, timings
+        )
+
     def _opponent(self) -> Opponent:
         opponents = self.framework.benchmarking.opponents(self._workload, self.device)
         if self.settings.opponent not in opponents:
@@ -141,7 +159,7 @@ class FrameworkBenchmark:
         return dataclasses.replace(mode, tf32=self._workload.tf32) if has_choice else mode
 
     @contextlib.contextmanager
-    def _entered(self, setting: Setting) -> Iterator[None]:
+    def entered(self, setting: Setting) -> Iterator[None]:
         in_tf32 = self.framework.benchmarking.in_tf32
         with in_tf32() if self._workload.tf32 else contextlib.nullcontext(), setting():
             yield
@@ -169,7 +187,7 @@ class FrameworkBenchmark:
 
         length = timing.SAMPLE_SECONDS
         samplers: dict[TimingMode, timing.Sampler] = {}
-        with self._entered(contender.entered):
+        with self.entered(contender.entered):
             call_and_wait()
             calls = [functools.partial(function, *arrays) for arrays in contender.sets]
             if "kernel" in self.timing_modes:
@@ -190,7 +208,7 @@ class FrameworkBenchmark:
                 sampler = timing.undisturbed(sampler, call_and_wait)
 
             def sample() -> float:
-                with self._entered(contender.entered):
+                with self.entered(contender.entered):
                     return sampler()
 
             return sample
@@ -261,27 +279,18 @@ def compare(
         return []
     dispatch.forget()  # a backward kernel runs with the forward one that was logged just now
     benchmark = FrameworkBenchmark(framework_name, workload, device)
-    mode = modes.Mode("tuned", lambda asked, device: candidate if asked == workload else None)
+    mode = picking(workload, candidate)
     pairs = (
         {"": {"tuned": benchmark.ours(mode), "native": benchmark.native()}} if has_operator else {}
     )
     pairs |= {
         name: benchmark.with_and_without_patch(each, mode) for name, each in opponents.items()
     }
+    return [benchmark.compare(name, pair, seconds / len(pairs)) for name, pair in pairs.items()]
 
-    def compare_with(opponent: str) -> Comparison:
-        tuned_error, native_error = map(benchmark.error_of, pairs[opponent].values())
-        settings = replace(benchmark.settings, opponent=opponent)
-        samples = benchmark.time(pairs[opponent], seconds / len(pairs))
-        timings = {
-            timing_mode: timing.compare(each["tuned"], each["native"])
-            for timing_mode, each in samples.items()
-        }
-        return Comparison(
-            framework_name, framework.version, settings, tuned_error, native_error, timings
-        )
 
-    return list(map(compare_with, pairs))
+def picking(workload: Workload, candidate: Candidate) -> modes.Mode:
+    return modes.Mode("tuned", lambda asked, device: candidate if asked == workload else None)
 
 
 def count_kernel_calls() -> int:

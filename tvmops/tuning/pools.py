@@ -1,74 +1,26 @@
-"""The workers of one command: builders, and one for each framework."""
+"""The workers of one command that run frameworks, one for each."""
 
 import contextlib
-import os
-import queue
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tvmops import device as devices
 from tvmops import frontends
-from tvmops.compiler import binaries, codegen
-from tvmops.compiler.cache import Binary
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.logs.records import Settings
-from tvmops.schedules.family import Candidate
 from tvmops.tuning import framework_benchmark
 from tvmops.worker import OtherPython, Worker
 
 Result = TypeVar("Result")
 
-_MOST_BUILDERS = 16
-_BUILDER_BYTES = 1 << 30
 _IMPORT_SECONDS = 300
 # OpenBLAS's idle threads spin for 2^25 cycles, not 2^28. That is over 10 ms, so they stay awake
 # between a sample's calls, and contenders can take turns far more often.
 _BRIEF_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "25"}
 # The fork's pool keeps four arrays of a size, so a bulk of calls would time cudaMalloc.
 _WHOLE_POOL = {"MXNET_GPU_MEM_POOL_PER_BUCKET_LIMIT": "0"}
-
-
-class Builders:
-    def __init__(self, most: int = _MOST_BUILDERS) -> None:
-        affordable = devices.cpu().memory_bytes // (2 * _BUILDER_BYTES)
-        self.size = max(1, min(len(os.sched_getaffinity(0)), affordable, most, _MOST_BUILDERS))
-        self._workers = [Worker({"OPENBLAS_NUM_THREADS": "1"}) for _ in range(self.size)]
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(self.size)
-
-    def start(self) -> list[Future[None]]:
-        """Have every builder import TVM now, and not when the first candidate is waiting."""
-        return [self._threads.submit(worker.call, codegen.start) for worker in self._workers]
-
-    def build(self, candidate: Candidate) -> Future[Binary]:
-        return self._threads.submit(
-            lambda: (
-                binaries.find(candidate)
-                or self._with_worker(lambda worker: binaries.build(candidate, worker))
-            )
-        )
-
-    def inspect(self, candidate: Candidate) -> Future[codegen.Resources]:
-        return self._threads.submit(
-            self._with_worker, lambda worker: worker.call(codegen.inspect, candidate)
-        )
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
-
-    def _with_worker(self, task: Callable[[Worker], Result]) -> Result:
-        worker = self._idle.get()
-        try:
-            return task(worker)
-        finally:
-            self._idle.put(worker)
 
 
 class FrameworkWorker(Worker):

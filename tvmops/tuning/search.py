@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tvmops.compiler import toolchain
+from tvmops.compiler.builders import Builders
 from tvmops.compiler.cache import Binary
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
@@ -20,7 +21,6 @@ from tvmops.ops.operator import Workload
 from tvmops.schedules.family import Candidate
 from tvmops.tuning import evolution, kernel_harness
 from tvmops.tuning.cost_model import CostModel
-from tvmops.tuning.pools import Builders
 from tvmops.worker import Worker, WorkerTimeoutError
 
 HANG_SECONDS = 10.0

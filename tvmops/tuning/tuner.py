@@ -9,21 +9,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tvmops import schedules
+from tvmops.compiler.builders import Builders
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
+from tvmops.fusion.choosing import faces_compiler
 from tvmops.logs import log
-from tvmops.logs.records import Record, Settings
+from tvmops.logs.records import Comparison, Record, Settings
 from tvmops.ops.operator import Workload
 from tvmops.runtime import native_runtime, policy
 from tvmops.schedules.family import Candidate
-from tvmops.tuning import framework_benchmark, limits, timing
+from tvmops.tuning import compiler_benchmark, framework_benchmark, limits, timing
 from tvmops.tuning.cost_model import CostModel
-from tvmops.tuning.pools import Builders, FrameworkWorker, framework_workers
+from tvmops.tuning.pools import FrameworkWorker, framework_workers
 from tvmops.tuning.search import Equipment, Search
 from tvmops.worker import Worker
 
 _COMPARING_SHARE = 0.3  # of the budget, for play-offs and comparisons with frameworks
 _COMPARISON_SECONDS = (0.3, 3.0)
+_COMPILING_SECONDS = {"cuda": 1.5, "cpu": 4.0}  # that a framework's compiler takes over a workload
 _FLOPS_PER_BYTE = {"cuda": 200, "cpu": 10}  # that take about as long
 
 
@@ -41,6 +44,10 @@ class Request:
     evolves: bool = False  # whether MetaSchedule searches, in place of the families' spaces
     #: Which of how many parts of each space to search. Only a search of the whole has a winner.
     part: tuple[int, int] = (0, 1)
+    #: Whether the workloads are parts of a graph that the framework's compiler would generate.
+    has_compiler: bool = False
+    #: The share of the time for searching that is left unspent, for later requests.
+    reserve: float = 0
 
 
 @dataclass
@@ -169,9 +176,13 @@ class _Run:
             if not outcome.failure:
                 reached.append((outcome, search))
 
+        owed = sum(self._closing_seconds(search) for _, search in reached)
+        reserved = self.request.reserve * (self._seconds_left() - owed)
         for position, (outcome, search) in enumerate(reached):
             waiting = [search for _, search in reached[position:]]
-            spare = self._seconds_left() - sum(map(self._closing_seconds, waiting))
+            spare = (
+                self._seconds_left() - sum(map(self._closing_seconds, waiting)) - max(reserved, 0)
+            )
             if spare > 0 and not self.request.refresh:
                 share = self._weight(search) / sum(map(self._weight, waiting))
                 deadline = time.monotonic() + spare * share
@@ -258,10 +269,7 @@ class _Run:
         self.report(self._spent(), f"{workload}: timing the winner")
         try:
             winner, measured = search.play_off(search.finalists(self._logged(search)[:1]), seconds)
-            compared = [
-                peer.run(framework_benchmark.compare, workload, winner, seconds)
-                for peer in self.peers
-            ]
+            compared = [self._compare(peer, workload, winner, seconds) for peer in self.peers]
         except TvmopsError as error:
             outcome.failure = str(error)
             self.equipment.measurer.restart()
@@ -269,6 +277,17 @@ class _Run:
             outcome.winner = search.log_winner(
                 winner, measured, [each for own in compared for each in own]
             )
+
+    def _compare(
+        self, peer: FrameworkWorker, workload: Workload, winner: Candidate, seconds: float
+    ) -> list[Comparison]:
+        if self._faces_compiler(workload):
+            return peer.run(compiler_benchmark.compare, workload, winner, seconds)
+        found = peer.run(framework_benchmark.compare, workload, winner, seconds)
+        if workload.is_fused:  # it may have been recorded from a compiled graph
+            with contextlib.suppress(TvmopsError):
+                found += peer.run(compiler_benchmark.compare, workload, winner, seconds)
+        return found
 
     def _comparison_seconds(self) -> float:
         timings = len(self.request.workloads) * (1 + len(self.peers))
@@ -280,7 +299,13 @@ class _Run:
         timing_seconds = max(
             self._comparison_seconds(), 8 * timing.MIN_ROUNDS * search.best_us / 1e6
         )
-        return (1 + len(self.peers)) * (timing_seconds + search.setup_seconds)
+        compiling = (
+            self._faces_compiler(search.workload) * _COMPILING_SECONDS[self.request.device.kind]
+        )
+        return (1 + len(self.peers)) * (timing_seconds + search.setup_seconds) + compiling
+
+    def _faces_compiler(self, workload: Workload) -> bool:
+        return self.request.has_compiler and faces_compiler(workload)
 
     def _seconds_left(self) -> float:
         return self.request.budget - (time.monotonic() - self._start)

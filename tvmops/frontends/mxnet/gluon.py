@@ -1,85 +1,176 @@
-"""Binding a hybridized block anew when the mode, the patch or the logs have changed.
+"""The executors of a hybridized block: one for each mode, and if it is fused for each shape.
 
 A block infers its shapes once, and the hook decides then. A static one also keeps the compute
-functions that it was bound with, or replays a CUDA graph of them. So a block gets an executor of
-the same graph for each mode that it is called in.
+functions that it was bound with, or replays a CUDA graph of them. So it is bound anew when the
+mode, the patch or the logs have changed. The block's own graph stays as it is, for `export`.
 """
 
+from __future__ import annotations
+
+import copy
 import functools
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
 
+from tvmops import frontends
+from tvmops.frontends.call import Array, Runner
+from tvmops.frontends.compiled import ATTRIBUTE
 from tvmops.runtime import modes, table
 
-#: A mode's number and the table's generation, or None for unpatched.
-State = tuple[int, int] | None
+if TYPE_CHECKING:
+    from tvmops.fusion.compilation import Compilation
+
+#: Each takes a pass to fuse, and a static one has its own memory. Later shapes run unfused.
+MOST_SHAPES = 16
+_DENSE_TYPES = mx.nd.NDArray, mx.np.ndarray
+_STATIC = {"static_alloc": True, "static_shape": True}
+
+#: For blocks that have none of their own.
+_shared_compilation: Compilation | None = None
 
 
-@dataclass
 class _Executors:
-    state: State = None  # of the block's present one
-    by_state: dict[State, Any] = field(default_factory=dict)
+    """Takes the place of a block's `CachedOp`."""
 
+    def __init__(self, block: Any) -> None:
+        self._own, self._symbol = block._cached_op, block._cached_graph[1]
+        self._flags, self._is_data = dict(block._flags), [each[0] for each in block._cached_op_args]
+        self._data = [position for position, is_data in enumerate(self._is_data) if is_data]
+        self._compilation = vars(block).get(ATTRIBUTE) or _shared_compilation
+        self._signature = frontends.load("mxnet").arrays.signature
+        self._monitor: tuple[Any, ...] = ()
+        self._generation = table.generation()
+        self._unfused: dict[int, Any] = {}  # by a mode's number, under a patch
+        self._fused: dict[Hashable, Runner | None] = {}
 
-_by_block: dict[int, _Executors] = {}  # 1.9's blocks need not be hashable
+    def __call__(self, *arrays: Array, **options: Any) -> Any:
+        if not (table.is_patched or self._compilation):
+            return self._monitored(self._own)(*arrays, **options)
+        if self._generation != table.generation():
+            self._generation, self._unfused, self._fused = table.generation(), {}, {}
+        mode = modes.current()
+        may_fuse = self._compilation and mode is not modes.FALLBACK and not self._monitor
+        executor = (may_fuse and self._fused_for(arrays, mode)) or self._unfused_for(mode)
+        return executor(*arrays, **options)
+
+    def _register_op_hook(self, *monitor: Any) -> None:
+        self._monitor = monitor
+
+    def get_optimized_symbol(self) -> Any:
+        return self._own.get_optimized_symbol()
+
+    def _unfused_for(self, mode: modes.Mode) -> Any:
+        if table.is_patched and mode.number not in self._unfused:
+            self._unfused[mode.number] = self._new_executor(self._symbol, range(len(self._is_data)))
+        return self._monitored(self._unfused[mode.number] if table.is_patched else self._own)
+
+    def _fused_for(self, arrays: Sequence[Array], mode: modes.Mode) -> Runner | None:
+        is_training = mx.autograd.is_recording() or mx.autograd.is_training()
+        signatures = [self._signature(arrays[position]) for position in self._data]
+        key = mode.number, table.is_patched, is_training, *signatures
+        if key not in self._fused:
+            if len(self._fused) >= MOST_SHAPES or any(
+                type(each) not in _DENSE_TYPES for each in arrays
+            ):
+                return None
+            from tvmops.frontends.mxnet.fusing import executors
+
+            assert self._compilation
+            self._fused[key] = executors.create(
+                self._symbol, arrays, self._compilation, is_training, self._bind
+            )
+            self._generation = table.generation()  # which its own tuning has changed
+        return self._fused[key]
+
+    def _bind(self, symbol: Any, positions: Sequence[int]) -> Runner:
+        executor = self._new_executor(symbol, positions)
+        return lambda *arrays, **options: executor(*[arrays[each] for each in positions], **options)
+
+    def _new_executor(self, symbol: Any, positions: Sequence[int]) -> Any:
+        indices: dict[str, list[int]] = {"data_indices": [], "param_indices": []}
+        for index, position in enumerate(positions):
+            indices["data_indices" if self._is_data[position] else "param_indices"].append(index)
+        return mx.nd.CachedOp(symbol, list((self._flags | indices).items()))
+
+    def _monitored(self, executor: Any) -> Any:
+        if self._monitor:
+            executor._register_op_hook(*self._monitor)
+        return executor
 
 
 def follow_modes() -> None:
     """`use_np` gives each class that it decorates a copy of the method, so all are wrapped."""
     for each in _with_subclasses(mx.gluon.HybridBlock):
         if own := vars(each).get("_call_cached_op"):
-            each._call_cached_op = _following_modes(own)
+            each._call_cached_op = _with_executors(own)
+
+
+def fuse_every_block() -> None:
+    from tvmops.fusion.compilation import Compilation
+
+    global _shared_compilation
+    _shared_compilation = Compilation()
+
+
+def compile_block(block: Any, compilation: Compilation) -> Any:
+    """A copy that shares the block's parameters. Each outermost hybrid block in it is one graph."""
+    hook = frontends.load("mxnet").hook
+    assert hook
+    hook.install()
+    own = copy.copy(block)
+    vars(own)[ATTRIBUTE] = compilation
+    if not isinstance(block, mx.gluon.HybridBlock):
+        _compile_children(own, compilation)
+        return own
+    # `hybridize` would reach the children too, which are the original's.
+    own._flags = list(block._flags if block._active else _STATIC.items())
+    own._active, own._partition_if_dynamic = True, getattr(block, "_partition_if_dynamic", True)
+    if block._backend:  # its graph has been partitioned, and may have new parameters
+        own._cached_op = getattr(block._cached_op, "_own", block._cached_op)
+    else:
+        own._clear_cached_op()
+    return own
+
+
+def _compile_children(block: Any, compilation: Compilation) -> None:
+    copies: dict[int, Any] = {}
+
+    def replaced(value: Any) -> Any:
+        if isinstance(value, mx.gluon.Block):
+            if id(value) not in copies:
+                copies[id(value)] = compile_block(value, compilation)
+            return copies[id(value)]
+        if isinstance(value, weakref.ref) and isinstance(value(), mx.gluon.Block):
+            return weakref.ref(replaced(value()))
+        if type(value) in (list, tuple):
+            return type(value)(map(replaced, value))
+        if isinstance(value, dict) and any(replaced(each) is not each for each in value.values()):
+            return type(value)((name, replaced(each)) for name, each in value.items())
+        return value
+
+    vars(block).update(replaced(vars(block)), _tvmops_children=copies)  # MXNet 2's are weak
 
 
 def _with_subclasses(base: type) -> set[Any]:
     return {base}.union(*map(_with_subclasses, base.__subclasses__()))
 
 
-def _following_modes(own: Callable[..., Any]) -> Callable[..., Any]:
+def _with_executors(own: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(own)
     def call(block: Any, *arrays: Any) -> Any:
-        if not (table.is_patched or id(block) in _by_block):
-            return own(block, *arrays)
-        executors = _by_block.get(id(block)) or _watch(block)
-        state = (modes.current().number, table.generation()) if table.is_patched else None
-        if state != executors.state:
-            _switch(block, executors, state)
-        try:
-            return own(block, *arrays)
-        finally:
-            if executors.by_state.get(state) is not block._cached_op:  # it has built a graph
-                executors.by_state = {state: block._cached_op}
+        if table.is_patched or ATTRIBUTE in vars(block):
+            if block._cached_op is None:
+                block._build_cache(*arrays)
+            if not (isinstance(block._cached_op, _Executors) or _is_partitioned(block)):
+                block._cached_op = _Executors(block)
+        return own(block, *arrays)
 
     return call
 
 
-def _watch(block: Any) -> _Executors:
-    weakref.finalize(block, _by_block.pop, id(block), None)
-    return _by_block.setdefault(id(block), _Executors(by_state={None: block._cached_op}))
-
-
-def _switch(block: Any, executors: _Executors, state: State) -> None:
-    present, previous = block._cached_op, executors.by_state.get(executors.state)
-    executors.state = state
-    # That backend's executor runs a partition of the graph, which the block does not keep.
-    if present is None or block._backend == "static_shape":
-        return
-    usable = executors.by_state if present is previous else {}
-    generation = table.generation()
-    executors.by_state = {
-        key: each for key, each in usable.items() if not key or key[1] == generation
-    }
-    if state not in executors.by_state:
-        executors.by_state[state] = _new_executor(block)
-    block._cached_op = executors.by_state[state]
-
-
-def _new_executor(block: Any) -> Any:
-    indices: dict[str, list[int]] = {"data_indices": [], "param_indices": []}
-    for position, (is_data, *_) in enumerate(block._cached_op_args):
-        indices["data_indices" if is_data else "param_indices"].append(position)
-    return mx.nd.CachedOp(block._cached_graph[1], list((dict(block._flags) | indices).items()))
+def _is_partitioned(block: Any) -> bool:
+    """That backend's executor runs a partition of the graph, which the block does not keep."""
+    return bool(block._backend == "static_shape")

@@ -84,7 +84,8 @@ class MXNetHook(Hook):
             *("-Wl,--no-as-needed", str(_LIBRARY_FILE)),
         ]
         sources = [
-            Path(__file__).parent / "native" / name for name in ("fcompute.cc", "functions.cc")
+            Path(__file__).parent / "native" / name
+            for name in ("fcompute.cc", "functions.cc", "fused.cc")
         ]
         return native_runtime.Library(
             "mxnet-hook", sources, options, (mx.__version__, _LIBRARY_FILE.stat().st_size)
@@ -140,6 +141,11 @@ class MXNetHook(Hook):
         call = Signature(bool(is_backward), bool(on_gpu), engine.DTYPES[dtype], shapes)
         # MXNet does not say which GPU until the engine runs the operator.
         return replacement.lower(call, *words), device.gpus() if on_gpu else [device.cpu()]
+
+    def number_route(self, route: table.Route) -> int:
+        """By which a node of native/fused.cc names it, for as long as it lasts."""
+        assert self._library
+        return int(self._library.tvmops_number_route(c_void_p(route.handle)))
 
     def exercise(self) -> None:
         nd = mx.nd

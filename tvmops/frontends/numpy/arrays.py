@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from tvmops.device import Device
 from tvmops.frontends.arrays import ArrayAdapter, Description
-from tvmops.frontends.call import Array, Arrays, Call, Order
+from tvmops.frontends.call import Array, Arrays, Call
+from tvmops.ir.graph import Order
 
 
 class NumPyArrays(ArrayAdapter):

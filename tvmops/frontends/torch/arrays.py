@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from tvmops.device import Device
 from tvmops.frontends.arrays import ArrayAdapter, Description
-from tvmops.frontends.call import Array, Arrays, Call, Order
+from tvmops.frontends.call import Array, Arrays, Call
 from tvmops.frontends.torch import operators
+from tvmops.ir.graph import Order
 
 # The public forms of these cost microseconds each.
 _C: Any = torch._C

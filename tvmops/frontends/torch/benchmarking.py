@@ -10,13 +10,15 @@ import torch
 
 from tvmops.device import Device
 from tvmops.frontends.benchmarking import BenchmarkAdapter, Opponent, Peer
-from tvmops.frontends.call import Array, Call, Runner
+from tvmops.frontends.call import Array, Arrays, Call, Runner
 from tvmops.frontends.torch import opponents, precision
 from tvmops.ir.gemm import Gemm
 from tvmops.ops.operator import Workload
 
 
 class TorchBenchmarking(BenchmarkAdapter):
+    compiler = "inductor"
+
     def reaches(self, device: Device) -> bool:
         return device.kind == "cpu" or device.index < torch.cuda.device_count()
 
@@ -26,12 +28,14 @@ class TorchBenchmarking(BenchmarkAdapter):
     def require_gradient(self, array: Array) -> None:
         array.requires_grad_()
 
-    def compiled(self, function: Runner) -> Runner:
-        torch.compiler.reset()  # it stops compiling a function after a few shapes
-        return torch.compile(function, dynamic=False)
+    def in_graphs(self, ours: Runner, native: Runner, arrays: Arrays) -> tuple[Runner, Runner]:
+        from tvmops.frontends.torch.fusing import inductor  # which takes seconds to import
+
+        return inductor.compile_both(ours, native, arrays)
 
     def peers(self, call: Call, native: Runner) -> dict[str, Peer]:
-        peers = {"compiled": Peer(self.compiled(native))}
+        torch.compiler.reset()  # it stops compiling a function after a few shapes
+        peers = {"compiled": Peer(torch.compile(native, dynamic=False))}
         # Kernel timing captures a graph of its own.
         hardest = torch.compile(native, dynamic=False, mode="max-autotune-no-cudagraphs")
         peers["max-autotune"] = Peer(hardest)

@@ -2,7 +2,7 @@
 //
 // A route's helper is `wrap(handle)`, which makes the Python array of a result. A backward
 // route's function is `write` of gradients.py, for a user's gradient.
-#include "registry.h"
+#include "nodes.h"
 
 #include <mxnet/imperative.h>
 
@@ -26,26 +26,6 @@ struct Interface {
 } interface;
 
 const Op *forward_op, *backward_op, *user_gradient_op;
-
-// The attribute of a node of any of them.
-struct Node {
-  RoutePointer route;
-  std::vector<int> inputs;  // their positions among the route's arrays
-  int first_output;
-};
-
-const Node& NodeOf(const NodeAttrs& attrs) { return dmlc::get<Node>(attrs.parsed); }
-
-void RunNode(const NodeAttrs& attrs, const OpContext& context, const std::vector<TBlob>& inputs,
-             const std::vector<OpReqType>& requests, const std::vector<TBlob>& outputs) {
-  const Node& node = NodeOf(attrs);
-  Array arrays[kMostArrays];
-  for (size_t i = 0; i < inputs.size(); ++i) arrays[node.inputs[i]] = ArrayOf(inputs[i]);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    arrays[node.first_output + i] = ArrayOf(outputs[i], requests[i]);
-  }
-  AsMxnetError([&] { ExecutionIn(context, arrays).Run(*node.route); });
-}
 
 void RunUserGradient(const NodeAttrs& attrs, const OpContext&, const std::vector<NDArray>& inputs,
                      const std::vector<OpReqType>& requests, const std::vector<NDArray>& outputs) {
@@ -86,21 +66,6 @@ std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
   std::vector<nnvm::NodeEntry> gradients;
   for (int i = 0; i < arrays; ++i) gradients.emplace_back(backward, i, 0);
   return gradients;
-}
-
-const Op* Register(const char* name) {
-  Op& op = dmlc::Registry<Op>::Get()->__REGISTER_OR_GET__(name);
-  op.get_num_inputs = [](const NodeAttrs& attrs) { return NodeOf(attrs).inputs.size(); };
-  op.get_num_outputs = [](const NodeAttrs& attrs) { return NodeOf(attrs).route->results.size(); };
-  return &op;
-}
-
-const Op* RunningKernels(const Op* op) {
-  *Attribute<mxnet::FResourceRequest>(op, "FResourceRequest", true) = AskForTempSpace;
-  for (const bool on_gpu : {false, true}) {
-    if (auto* slot = Attribute<mxnet::FCompute>(op, ComputeName(on_gpu), true)) *slot = RunNode;
-  }
-  return op;
 }
 
 // An engine's thread must not take the GIL. MXNet runs a copy between devices on the calling one,

@@ -132,7 +132,11 @@ class Call {
   }
 
   PyObject* Run(const RoutePointer& route) const {
-    if (!route->steps.empty()) return THPVariable_Wrap(Launch(route));
+    if (!route->steps.empty()) {
+      const Tensors results = Launch(route);
+      auto wrapped = [&](size_t i) { return THPVariable_Wrap(results[i]); };
+      return results.size() == 1 ? wrapped(0) : NewTuple(results.size(), wrapped);
+    }
     if (route->function_mode <= kNoMode) return CallFunction(*route, arrays_);
     const uint64_t first = at::sequence_number::peek();
     PyObject* result = CallFunction(*route, arrays_);
@@ -151,13 +155,13 @@ class Call {
   static inline PyObject* out_of_memory;
 
  private:
-  at::Tensor Launch(const RoutePointer& route) const {
+  Tensors Launch(const RoutePointer& route) const {
     Tensors tensors;
     for (ssize_t i = 0; i < count_; ++i) tensors.push_back(Unwrap(PyTuple_GetItem(arrays_, i)));
     WithoutGil others_may_run;
     RunKernels(*route, &tensors, tensors[0].device());
-    if (!route->backward) return tensors[count_];
-    return Kernels::apply(at::TensorList(tensors.data(), count_), route, &tensors);
+    if (!route->backward) return Tensors(tensors.begin() + count_, tensors.end());
+    return {Kernels::apply(at::TensorList(tensors.data(), count_), route, &tensors)};
   }
 
   PyObject* const arrays_;

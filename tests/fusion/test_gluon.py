@@ -1,0 +1,254 @@
+"""`tvmops.compile` on Gluon's blocks."""
+
+import numpy as np
+import pytest
+
+import tvmops
+from tests.fusion import programs
+from tests.patching.conftest import kind  # noqa: F401
+from tests.patching.test_mxnet import IS_LEGACY, mx
+from tests.support import Front, calls, log_a_win, run_script, slow
+from tvmops.frontends.mxnet import gluon
+from tvmops.ir.tensor import EPSILON
+from tvmops.logs import log
+
+nn = mx.gluon.nn
+DENSE = "dense 6x16 32x16 float32 bias epilogue=relu(y)"
+
+
+@pytest.fixture
+def front(kind):  # noqa: F811
+    mx.random.seed(0)
+    return Front("mxnet" if IS_LEGACY else "mxnet.np", kind)
+
+
+class Functions:
+    """Those of `programs`, from mx.nd or mx.sym."""
+
+    def __init__(self, own):
+        self._own, self.times = own, own.broadcast_mul
+
+    def __getattr__(self, name):
+        return getattr(self._own, name)
+
+    def leaky_relu(self, x, slope):
+        return self.LeakyReLU(x, slope=slope)
+
+    def conv(self, x, weight, bias, taps, groups):
+        window = {"kernel": (taps, taps), "pad": (taps // 2,) * 2, "no_bias": bias is None}
+        return self.Convolution(
+            x, weight, bias, num_filter=programs.CHANNELS, num_group=groups, **window
+        )
+
+    def batch_norm(self, x, *parameters):
+        return self.BatchNorm(x, *parameters, fix_gamma=False)
+
+    def max_pool(self, x):
+        return self.Pooling(x, kernel=(3, 3), pad=(1, 1), pool_type="max")
+
+    def tokens(self, x):
+        return x.reshape((0, -1, programs.WIDTH))
+
+    def dense(self, x, weight, bias):
+        options = {"num_hidden": programs.WIDTH, "no_bias": bias is None, "flatten": False}
+        return self.FullyConnected(x, weight, bias, **options)
+
+    def layer_norm(self, x, gamma, beta):
+        return self.LayerNorm(x, gamma, beta)
+
+    def row_mean(self, x):
+        return self.mean(x, axis=-1, keepdims=True)
+
+
+class Residual(nn.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.batch = nn.Conv2D(8, 3, padding=1), nn.BatchNorm()
+        self.pool, self.dense = nn.MaxPool2D(2), nn.Dense(16, flatten=False)
+        self.relu, self.norm = nn.Activation("relu"), nn.LayerNorm()
+
+    def _layers(self, x):
+        image = self.pool(self.relu(self.batch(self.conv(self.conv(x))) + x))  # a shared layer
+        tokens = image.reshape((-1, 16))
+        return self.norm(tokens + self.dense(tokens)), image
+
+    if IS_LEGACY:
+
+        def hybrid_forward(self, _, x):
+            return self._layers(x)
+    else:
+        forward = _layers
+
+
+def initialised(net, x):
+    net.initialize(mx.init.Xavier(), x.ctx)
+    net(x)
+    return net
+
+
+def small_mlp(front):
+    x, net = front.random(6, 16), nn.HybridSequential()
+    net.add(nn.Dense(32, "relu"))
+    return initialised(net, x), x
+
+
+def assert_close(front, ours, theirs, tolerance=1e-4):
+    tolerance *= 100 if front.device.kind == "cuda" else 1  # in TF32
+    for own, other in zip(ours, theirs, strict=True):
+        assert (type(own), own.dtype, own.ctx) == (type(other), other.dtype, other.ctx)
+        np.testing.assert_allclose(own.asnumpy(), other.asnumpy(), rtol=tolerance, atol=tolerance)
+
+
+def fused_calls():
+    return {text: paths["tuned"] for text, paths in tvmops.stats().items() if "logue=" in text}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *slow(*range(3, 40))])
+def test_random_graphs_are_as_accurate_as_unfused_ones(kind, seed):  # noqa: F811
+    front, program = Front("mxnet", kind), programs.Program(seed)
+    arrays = [front.array(each) for each in (programs.images(seed), *program.parameters)]
+    variables = [mx.sym.var(f"array{position}") for position in range(len(arrays))]
+    block = mx.gluon.SymbolBlock(
+        mx.sym.Group(program.run(Functions(mx.sym), *variables)), variables
+    )
+    with tvmops.mode("tuned"):
+        compiled = tvmops.compile(block)
+        ours = compiled(*arrays)
+    theirs, exact = (
+        program.run(Functions(mx.nd), *(each.astype(dtype) for each in arrays))
+        for dtype in ("float32", "float64")
+    )
+    ours = ours if isinstance(ours, list) else [ours]
+    epsilon = EPSILON["float16" if kind == "cuda" else "float32"]
+    programs.assert_as_accurate(
+        *(list(map(front.values, own)) for own in (ours, theirs, exact)), epsilon
+    )
+    assert fused_calls()
+    assert calls("tuned") == sum(each.count for each in tvmops.explain(compiled))
+
+
+def test_a_block_is_fused_and_follows_its_weights_and_shapes(front, tmp_path):
+    net = initialised(Residual(), x := front.random(2, 8, 8, 8))
+    other = initialised(Residual(), x)
+    other.save_parameters(str(tmp_path / "other.params"))
+    compiled = tvmops.compile(net)
+    with tvmops.mode("tuned"):
+        assert_close(front, compiled(x), net(x))
+        net.batch.running_var.data()[:] = 3
+        assert_close(front, compiled(x), net(x))
+        compiled.load_parameters(str(tmp_path / "other.params"), x.ctx)
+        for own in (x, front.random(3, 8, 4, 8), x):
+            assert_close(front, compiled(own), other(own))
+    fusions = fused_calls()
+    assert sorted(fusions.values()) == [1, 1, 4, 4]
+    assert all("channels_last" in text for text in fusions if text.startswith("conv2d"))
+    assert not net._active
+
+
+def test_export_writes_the_original(front, tmp_path):
+    net = initialised(Residual(), x := front.random(2, 8, 8, 8))
+    compiled = tvmops.compile(net)
+    with tvmops.mode("tuned"):
+        compiled(x)
+    compiled.export(str(tmp_path / "net"))
+    symbol, parameters = tmp_path / "net-symbol.json", tmp_path / "net-0000.params"
+    assert "tvmops" not in symbol.read_text()
+    loaded = mx.gluon.SymbolBlock.imports(str(symbol), ["data"], str(parameters), x.ctx)
+    assert_close(front, loaded(x), net(x))
+
+
+def test_training_runs_the_kernels_of_both_passes(front):
+    x = front.random(2, 8, 8, 8)
+    net, plain = initialised(Residual(), x), initialised(Residual(), x)
+    for own, other in zip(
+        net.collect_params().values(), plain.collect_params().values(), strict=True
+    ):
+        other.set_data(own.data())
+    compiled = tvmops.compile(net)
+    with tvmops.mode("tuned"):
+        for model in (compiled, plain):
+            with mx.autograd.record():
+                tokens, _ = model(x)
+            tokens.backward(front.random(*tokens.shape))
+    ran = {text for text, paths in tvmops.stats().items() if paths["tuned"]}
+    assert ran == {each.workload for each in tvmops.explain(compiled)}
+    assert {"conv2d_wgrad", "batchnorm", "layernorm", "dot"} <= {text.split()[0] for text in ran}
+    assert_close(
+        front,
+        *([own.conv.weight.grad(), own.batch.running_mean.data()] for own in (net, plain)),
+        tolerance=1e-3,
+    )
+
+
+def test_mode_auto_fuses_only_what_the_logs_choose(front):
+    net, x = small_mlp(front)
+    compiled = tvmops.compile(net, budget=0)
+    assert_close(front, [compiled(x)], [net(x)])
+    assert [(each.workload, each.path) for each in tvmops.explain(compiled)][:1] == [
+        (DENSE, "fallback")
+    ]
+    assert calls("tuned") == 0
+    log_a_win(front, DENSE)
+    assert_close(front, [compiled(x)], [net(x)])
+    with tvmops.mode("fallback"):
+        compiled(x)
+    assert fused_calls() == {DENSE: 1}
+
+
+def test_shapes_past_the_limit_run_unfused(front, monkeypatch):
+    monkeypatch.setattr(gluon, "MOST_SHAPES", 2)
+    net, _ = small_mlp(front)
+    compiled = tvmops.compile(net)
+    with tvmops.mode("tuned"):
+        for rows in (1, 2, 3, 1):
+            x = front.random(rows, 16)
+            assert_close(front, [compiled(x)], [net(x)])
+    assert sorted(fused_calls().values()) == [1, 2]
+
+
+def test_the_hybrid_children_of_a_plain_block_are_fused(front):
+    inner, x = small_mlp(front)
+    net = nn.Sequential()
+    net.add(inner)
+    compiled = tvmops.compile(net)
+    with tvmops.mode("tuned"):
+        assert_close(front, [compiled(x)], [net(x)])
+    assert fused_calls() == {DENSE: 1}
+    assert [each.workload for each in tvmops.explain(compiled)] == [DENSE]
+
+
+def test_a_wrong_shape_gets_mxnets_error(front):
+    compiled = tvmops.compile(small_mlp(front)[0])
+    with tvmops.mode("tuned"), pytest.raises(mx.MXNetError, match=r"(?i)shape"):
+        compiled(front.random(6, 17)).asnumpy()
+
+
+def test_a_parameter_that_was_cast_behind_its_back_is_not_misread(front):
+    net, x = small_mlp(front)
+    compiled = tvmops.compile(net)
+    with tvmops.mode("tuned"):
+        compiled(x).asnumpy()
+        net.cast("float16")
+        with pytest.raises(mx.MXNetError, match="changed its dtype"):
+            compiled(x).asnumpy()
+
+
+def test_the_first_process_measures_and_the_second_does_not(log_dir):
+    script = """
+        import tvmops.mxnet, mxnet as mx
+        net, x = mx.gluon.nn.HybridSequential(), mx.nd.ones((6, 16))
+        net.add(mx.gluon.nn.Dense(32, "relu"), mx.gluon.nn.Dense(8, "tanh"))
+        net.initialize()
+        compiled = tvmops.compile(net, budget=0.1)
+        compiled(x if mx.__version__ < "2" else x.as_np_ndarray()).asnumpy()
+        print([each.speedup for each in tvmops.explain(compiled)])
+    """
+    first, progress = run_script(script)
+    written = {each: each.read_bytes() for each in log_dir.iterdir()}
+    (winner,) = (each for each in log.read_all() if each.kind == "winner")
+    assert winner.workload in progress
+    assert str(winner.comparisons[0].deciding_timing(capturing=False).speedup) in first
+    second, silence = run_script(script)
+    assert first == second
+    assert "%]" not in silence
+    assert written == {each: each.read_bytes() for each in log_dir.iterdir()}

@@ -1,0 +1,1 @@
+"""Fusion in the graph of a hybridized block."""

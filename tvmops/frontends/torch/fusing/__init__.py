@@ -1,0 +1,1 @@
+"""Fusion in the graphs of torch.compile, between AOTAutograd and Inductor."""

@@ -1,0 +1,81 @@
+"""The custom operator by which a graph calls a kernel, and how Inductor lowers it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+Format = Literal["contiguous", "channels_last", "as traced"]
+Function = Callable[[Sequence[Tensor], Sequence[Any]], Any]
+
+
+class Callee(NamedTuple):
+    """Each function takes the tensors and the sizes, and returns a tensor or a tuple of them."""
+
+    run: Function
+    original: Function  # in PyTorch's operators, for fake tensors
+    formats: Sequence[Format] = ()  # in which `run` needs each tensor
+    result_format: torch.memory_format | None = None  # None is the original's
+
+
+#: By the key that a graph holds. Inductor's cache may supply the code, but the pass always runs.
+CALLEES: dict[str, Callee] = {}
+
+
+def _listed(results: Any) -> list[Tensor]:
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _run(tensors: list[Tensor], sizes: list[int], key: str, is_lowered: bool) -> list[Tensor]:
+    return _listed(CALLEES[key].run(tensors, sizes))
+
+
+def _outline(tensors: list[Tensor], sizes: list[Any], key: str, is_lowered: bool) -> list[Tensor]:
+    """The graph goes on seeing the original's strides, so Inductor restores any that matter."""
+    _, original, _, result_format = CALLEES[key]
+    results = _listed(original(tensors, sizes))
+    if is_lowered and result_format is not None:
+        return [torch.empty_like(each, memory_format=result_format) for each in results]
+    return results
+
+
+def _constrain(node: fx.Node, *arguments: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    tensors, sizes, key, _ = arguments
+    callee, kernel = CALLEES[key], ir.ExternKernel
+
+    def in_format(tensor: Any, traced: fx.Node, wanted: Format) -> Any:
+        if wanted == "as traced":
+            order = ir.get_stride_order(traced.meta["val"].stride(), V.graph.sizevars.shape_env)
+            return kernel.require_stride_order(tensor, order)
+        require = (
+            kernel.require_contiguous if wanted == "contiguous" else kernel.require_channels_last
+        )
+        return require(tensor)
+
+    if callee.result_format == torch.channels_last:
+        _prefer_channels_last(node)
+    traced: Any = node.args[0]
+    placed = list(map(in_format, tensors, traced, callee.formats)) or tensors
+    return (placed, sizes, key, True), {}
+
+
+def _prefer_channels_last(convolution: fx.Node) -> None:
+    """As after Inductor's own convolutions, or it would transpose what it saves for backward."""
+    preferring, waiting = V.graph.nodes_prefer_channels_last, [convolution]
+    while waiting:
+        if (node := waiting.pop()) not in preferring:
+            preferring.add(node)
+            waiting += node.users
+
+
+# `torch.library.custom_op` would add microseconds to each call.
+_LIBRARY = torch.library.Library("tvmops", "FRAGMENT")
+_LIBRARY.define("_fused(Tensor[] tensors, SymInt[] sizes, str key, bool is_lowered) -> Tensor[]")
+for _backend in ("CPU", "CUDA"):
+    _LIBRARY.impl("_fused", _run, _backend)
+torch.library.register_fake("tvmops::_fused", _outline, lib=_LIBRARY)
+FUSED = torch.ops.tvmops._fused.default
+lowering.make_fallback(FUSED, _constrain, warn=False)

@@ -1,0 +1,114 @@
+"""All the graphs of one compiled model: measuring for them, building for them, and the report."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from tvmops.compiler import binaries
+from tvmops.errors import TvmopsError
+from tvmops.fusion.choosing import Target
+from tvmops.fusion.planning import Plan, is_unmeasured, plan
+from tvmops.fusion.report import FusionExplanation, Report
+from tvmops.ir.graph import Graph
+from tvmops.ops.operator import Workload
+from tvmops.runtime import counters, loading, modes
+from tvmops.runtime.policy import Choice
+from tvmops.runtime.routing import KernelCall
+
+#: The second is for what takes the place of the fusions that lost in the first.
+_MEASURING_ROUNDS = 2
+
+
+class Measure(Protocol):
+    def __call__(self, workloads: Counter[Workload], target: Target) -> None:
+        """Tune as many as the budget reaches, and log them."""
+
+
+@dataclass
+class Compilation:
+    measure: Measure | None = None  # None only reads the logs
+    #: By a workload, the operators that it stands for, and what was chosen.
+    _counts: Counter[tuple[str, tuple[str, ...], Choice]] = field(default_factory=Counter)
+    _tried: set[Workload] = field(default_factory=set)
+
+    def plan(self, graph: Graph, target: Target, mode: modes.Mode) -> Plan:
+        """Its kernels are built."""
+        for _ in range(_MEASURING_ROUNDS if self.measure and mode.name == "auto" else 0):
+            if not self._measure(plan(graph, target, mode, expects_wins=True).unmeasured, target):
+                break
+        found = plan(graph, target, mode)
+        if not _build((each.choice for each in found.taken), mode):
+            return Plan()
+        decisions = [*found.taken, *found.refused.values()]
+        for group, call, choice in sorted(decisions, key=lambda own: own.group.nodes[-1].position):
+            self._note(tuple(node.name for node in group.nodes), call, choice)
+        if counters.is_recording:
+            _count_wanted(plan(graph, target, mode, expects_wins=True), target, mode)
+        return found
+
+    def prepare(
+        self, calls: Sequence[tuple[str, KernelCall]], target: Target, mode: modes.Mode
+    ) -> bool:
+        """For a graph that is left as it is, whose named operators make these calls of the hook.
+
+        False if no kernel will serve any.
+        """
+
+        def decisions() -> list[tuple[KernelCall, Choice]]:
+            return [target.router(call.workload, mode).decide(call) for _, call in calls]
+
+        if mode.name == "auto":
+            new = (call.workload for call, choice in decisions() if is_unmeasured(call, choice))
+            self._measure(Counter(new), target)
+        decided = decisions()
+        for (name, _), (call, choice) in zip(calls, decided, strict=True):
+            self._note((name,), call, choice)
+        winners = [choice for _, choice in decided if choice.candidate]
+        return bool(winners) and _build(winners, mode)
+
+    def report(self) -> Report:
+        return Report(
+            FusionExplanation(**vars(choice.explanation()), workload=text, operators=names, count=n)
+            for (text, names, choice), n in self._counts.items()
+        )
+
+    def _note(self, operators: tuple[str, ...], call: KernelCall, choice: Choice) -> None:
+        """Without advice, since `tvmops tune` would not compare it with a compiler's code."""
+        self._counts[str(call.workload), operators, replace(choice, advice=None)] += 1
+
+    def _measure(self, unmeasured: Counter[Workload], target: Target) -> bool:
+        """False if there was nothing new to try."""
+        new = Counter({each: n for each, n in unmeasured.items() if each not in self._tried})
+        if new and self.measure:
+            self._tried.update(new)
+            self.measure(new, target)
+        return bool(new)
+
+
+def _count_wanted(hopeful: Plan, target: Target, mode: modes.Mode) -> None:
+    """Once for each place in the graph, since their calls will pass unseen."""
+    for _, call, choice in hopeful.taken:
+        if call.workload.is_fused and not choice.candidate:
+            router = target.router(call.workload, mode)
+            router.counter(str(call.workload), choice, call.workload).calls += 1
+
+
+def _build(choices: Iterable[Choice], mode: modes.Mode) -> bool:
+    """On every core, where the first call would build them one by one. False if one fails."""
+    kernels = {each.candidate for each in choices if each.candidate}
+    if not (missing := [each for each in kernels if not binaries.find(each)]):
+        return True
+    from tvmops.compiler.builders import Builders
+
+    try:
+        with contextlib.closing(Builders(len(missing))) as builders:
+            for build in list(map(builders.build, missing)):
+                build.result()
+    except TvmopsError as error:
+        if mode.name == "tuned":
+            raise
+        loading.warn_once(f"tvmops fuses nothing: {error}")
+        return False
+    return True

@@ -1,0 +1,93 @@
+"""The pass itself: from a graph to the groups whose kernels win."""
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tvmops.fusion import chains, layout
+from tvmops.fusion.choosing import Target
+from tvmops.fusion.groups import Core, Group
+from tvmops.fusion.patterns import PATTERNS, Matcher
+from tvmops.ir.graph import Graph, Node
+from tvmops.ops.operator import Workload
+from tvmops.runtime import modes
+from tvmops.runtime.policy import Choice
+from tvmops.runtime.routing import KernelCall
+
+
+class Decision(NamedTuple):
+    group: Group
+    call: KernelCall  # the group's, in the precision that was chosen
+    choice: Choice
+
+
+@dataclass
+class Plan:
+    taken: list[Decision] = field(default_factory=list)
+    #: The first refusal of each node that no kernel computes.
+    refused: dict[Node, Decision] = field(default_factory=dict)
+    #: The framework's own nodes that are to run channels-last.
+    channels_last: set[Node] = field(default_factory=set)
+    #: What has no comparison of its own on record, with its number of groups.
+    unmeasured: Counter[Workload] = field(default_factory=Counter)
+
+    @property
+    def groups(self) -> list[Group]:
+        return [each.group for each in self.taken]
+
+
+def plan(graph: Graph, target: Target, mode: modes.Mode, expects_wins: bool = False) -> Plan:
+    """With `expects_wins`, what is unmeasured is taken, to see what is worth measuring."""
+
+    def with_layout(seeds: Container[Node]) -> Plan:
+        return _match(graph, target, mode, expects_wins, layout.propagated(graph, seeds))
+
+    seeds = layout.convolutions(graph)
+    found = with_layout(seeds)
+    if target.compiler or not seeds:  # a compiler would run the convolutions channels-last too
+        return found
+    if (winners := seeds & {each.core for each in found.groups}) != seeds:
+        found = with_layout(winners)
+    pays = layout.saves_transposes(graph, found.groups, found.channels_last)
+    return found if pays else with_layout(())
+
+
+def is_unmeasured(call: KernelCall, choice: Choice) -> bool:
+    return choice.speedup is None and not call.obstacle
+
+
+def _match(
+    graph: Graph, target: Target, mode: modes.Mode, expects_wins: bool, channels_last: set[Node]
+) -> Plan:
+    found, matcher = Plan(), Matcher()
+    for pattern in PATTERNS:
+        for node in graph.nodes:
+            group = matcher.match(pattern, node, node in channels_last)
+            if group is None:
+                continue
+            decision = _decide(group, target, mode, matcher)
+            is_new = is_unmeasured(decision.call, decision.choice)
+            found.unmeasured.update([decision.call.workload] * is_new)
+            if decision.choice.candidate or (expects_wins and is_new):
+                matcher.take(group)
+                found.taken.append(decision)
+            elif not any(each in found.refused for each in group.nodes):
+                found.refused |= dict.fromkeys(group.nodes, decision)
+    found.refused = {
+        node: decision
+        for node, decision in found.refused.items()
+        if node is decision.group.anchor and node not in matcher.fused
+    }
+    own = channels_last - matcher.fused
+    found.channels_last = {each for each in own if target.compiler or not isinstance(each, Core)}
+    return found
+
+
+def _decide(group: Group, target: Target, mode: modes.Mode, matcher: Matcher) -> Decision:
+    call = group.call
+    neighbours = (each for each in chains.beside(group.nodes) if each not in matcher.fused)
+    splits = any(each.is_fused_anyway for each in neighbours)
+    if target.compiler and splits and call.workload.problem.is_memory_bound:
+        call = call._replace(obstacle=f"{target.compiler} fuses it with more than a kernel can")
+    return Decision(group, *target.decide(call, mode))
