@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
+import wrapt
 from torch import Tensor, fx
-from torch._inductor import ir, lowering
+from torch._inductor import graph, ir, lowering
 from torch._inductor.virtualized import V
 
 Format = Literal["contiguous", "channels_last", "as traced"]
@@ -55,20 +56,22 @@ def _constrain(node: fx.Node, *arguments: Any) -> tuple[tuple[Any, ...], dict[st
         )
         return require(tensor)
 
-    if callee.result_format == torch.channels_last:
-        _prefer_channels_last(node)
     traced: Any = node.args[0]
     placed = list(map(in_format, tensors, traced, callee.formats)) or tensors
     return (placed, sizes, key, True), {}
 
 
-def _prefer_channels_last(convolution: fx.Node) -> None:
-    """As after Inductor's own convolutions, or it would transpose what it saves for backward."""
-    preferring, waiting = V.graph.nodes_prefer_channels_last, [convolution]
-    while waiting:
-        if (node := waiting.pop()) not in preferring:
-            preferring.add(node)
-            waiting += node.users
+def _as_convolutions(find: Callable[[], Any], owner: Any, *_: object) -> Any:
+    """Inductor saves images for backward channels-last only round what it knows as convolutions."""
+    calls = owner.module.graph.find_nodes(op="call_function", target=FUSED)
+    ours = [each for each in calls if CALLEES[each.args[2]].result_format == torch.channels_last]
+    for node in ours:
+        node.target = torch.ops.aten.convolution.default
+    preferring = find()
+    for node in ours:
+        node.target = FUSED
+        preferring.update(node.users)
+    return preferring
 
 
 # `torch.library.custom_op` would add microseconds to each call.
@@ -79,3 +82,4 @@ for _backend in ("CPU", "CUDA"):
 torch.library.register_fake("tvmops::_fused", _outline, lib=_LIBRARY)
 FUSED = torch.ops.tvmops._fused.default
 lowering.make_fallback(FUSED, _constrain, warn=False)
+wrapt.wrap_function_wrapper(graph, "GraphLowering.find_nodes_prefer_channels_last", _as_convolutions)

@@ -12,6 +12,8 @@ from torch._inductor import pattern_matcher
 from tvmops.frontends.torch.fusing import subgraphs
 from tvmops.frontends.torch.fusing.custom_op import CALLEES, FUSED, Callee, Format
 from tvmops.fusion.groups import Group
+from tvmops.ir.convolution import DataGradient, WeightGradient
+from tvmops.ir.gemm import Gemm
 from tvmops.ir.problem import UNFUSED
 from tvmops.runtime import modes
 
@@ -20,9 +22,9 @@ _VIEWS = _aten.view.default, _aten._unsafe_view.default
 
 
 def is_left_to_the_hook(group: Group) -> bool:
-    """Inductor calls PyTorch's own operator for a bare GEMM or convolution."""
+    """Inductor calls PyTorch's own operator for a bare GEMM, and for a convolution's gradient."""
     problem = group.call.workload.problem
-    return not problem.is_memory_bound and problem.fusion == UNFUSED
+    return isinstance(problem, Gemm | DataGradient | WeightGradient) and problem.fusion == UNFUSED
 
 
 def rewrite(graph: fx.Graph, groups: Sequence[Group], mode: modes.Mode) -> None:
