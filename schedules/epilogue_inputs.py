@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tvmops.ir.expression import Expression, names_in
 from tvmops.ir.gemm import Contraction
 from tvmops.ir.problem import Input
+from tvmops.schedules.hoisting import Hoisted
 from tvmops.schedules.implicit_gemm import ImplicitGemm, Place
 from tvmops.schedules.script import divide, remainder
 
@@ -17,6 +19,9 @@ class EpilogueInput:
     array: Any
     #: For each part of a place, its axes' sizes and strides. A broadcast axis has no stride.
     axes: Place
+    #: If it is hoisted, it is this expression of those inputs, and its array is the first one's.
+    expression: Expression | None = None
+    sources: Sequence["EpilogueInput"] = ()
 
     @property
     def is_full(self) -> bool:
@@ -68,6 +73,15 @@ def epilogue_inputs(
         return EpilogueInput(tensor.name, arrays[tensor.name], by_part)
 
     return list(map(addressed, problem.fusion.inputs))
+
+
+def hoisted_inputs(hoisted: Hoisted, inputs: Sequence[EpilogueInput]) -> list[EpilogueInput]:
+    """Those of the hoisted fusion, from the original's."""
+    by_name = {each.name: each for each in inputs}
+    for name, expression in hoisted.derived.items():
+        sources = [by_name[each] for each in names_in(expression)]
+        by_name[name] = replace(sources[0], name=name, expression=expression, sources=sources)
+    return [by_name[each.name] for each in hoisted.fusion.inputs]
 
 
 def _followed(axes: Sequence[tuple[Any, Any]]) -> list[bool]:

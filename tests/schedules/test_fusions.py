@@ -5,10 +5,13 @@ import random
 import pytest
 
 from tests import expressions
+from tests.support import slow
 from tvmops import device, schedules
 from tvmops.ir import reference
 from tvmops.ir.convolution import WeightGradient
 from tvmops.logs.parsing import parse_workload
+from tvmops.ops import expression_text
+from tvmops.schedules.hoisting import hoist
 from tvmops.tuning import verify
 
 #: A core, the shape of a full input, and those of inputs that broadcast.
@@ -61,6 +64,48 @@ def test_each_family_computes_random_expressions(target, sample, case):
         pytest.skip("only a generic kernel takes it")
     for workload in workloads:
         assert_right(target, workload, target.defaults(workload.problem))
+
+
+BATCH_NORM = "(y-mean)*rsqrt(variance+1e-05)*gamma+beta"
+
+
+def with_batch_norm(core, epilogue):
+    vectors = (f"{name}=40x1x1:float32" for name in ("mean", "variance", "gamma", "beta"))
+    residual = ["r=2x40x8x8"] * ("+r" in epilogue)
+    return parse_workload(" ".join([core, f"epilogue={epilogue}", *vectors, *residual]))
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "hoisted"),
+    [
+        (f"relu({BATCH_NORM}+r)", "relu(y*hoisted0+hoisted1+t4)"),
+        (
+            f"({BATCH_NORM})*min(relu({BATCH_NORM}+3),6)",
+            "(y*hoisted0+hoisted1)*min(relu(y*hoisted0+hoisted1+3.0),6.0)",
+        ),
+        ("relu(y*gamma+beta)*mean+variance", None),
+    ],
+)
+def test_arithmetic_on_vectors_is_hoisted_where_that_saves_some(epilogue, hoisted):
+    fusion = with_batch_norm("conv2d 2x8x8x8 40x8x1x1 float16", epilogue).problem.fusion
+    found = hoist(fusion).fusion
+    assert expression_text.spell(found.epilogue) == hoisted if hoisted else found == fusion
+
+
+@pytest.mark.parametrize(
+    "core",
+    [
+        "conv2d 2x24x8x8 40x24x3x3 float16 padding=1 bias channels_last",
+        "conv2d 2x40x8x8 40x1x3x3 float16 padding=1 groups=40 channels_last",
+        *slow(
+            "conv2d 2x24x8x8 40x24x1x1 float32",
+            "conv2d 2x40x8x8 40x1x3x3 bfloat16 padding=1 groups=40",
+        ),
+    ],
+)
+def test_each_family_computes_a_hoisted_batch_norm(target, core):
+    workload = with_batch_norm(core, f"relu({BATCH_NORM}+r)")
+    assert_right(target, workload, target.defaults(workload.problem))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ _SCALED = apply("*", "a", "slope")
 #: `where` and `greater` come from the frameworks. No kernel has them, so they must go.
 REWRITES = [
     Rewrite(apply("*", "a", 1.0), "a"),
-    Rewrite(apply("/", "a", 1.0), "a"),
     Rewrite(apply("+", "a", 0.0), "a"),
     Rewrite(apply("-", "a", 0.0), "a"),
     Rewrite(apply("/", 1.0, apply("sqrt", "a")), apply("rsqrt", "a")),
@@ -54,6 +53,8 @@ def simplified(expression: Expression, main: str) -> Expression:
 
     def rebuild(function: str, *arguments: Expression) -> Expression:
         ordered = sorted(arguments, key=rank) if function in _COMMUTING else arguments
+        if function == "/" and isinstance(ordered[1], float) and ordered[1]:  # which is slow
+            function, ordered = "*", [ordered[0], 1 / ordered[1]]
         return _as_activation(_rewritten(apply(function, *ordered)))
 
     result: Expression = fold(expression, {name: name for name in names_in(expression)}, rebuild)

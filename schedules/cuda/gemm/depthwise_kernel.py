@@ -7,6 +7,7 @@ from typing import Any
 from tvm.tirx.script import builder as T
 
 from tvmops.ir.convolution import ConvolutionPass
+from tvmops.ir.expression import Expression, evaluate, names_in
 from tvmops.ir.problem import Input
 from tvmops.schedules import script
 from tvmops.schedules.cuda.gemm.depthwise import Config
@@ -14,6 +15,7 @@ from tvmops.schedules.cuda.gemm.depthwise_images import Plane, at_any_size, read
 from tvmops.schedules.cuda.primitives.fragment import RegisterFragment
 from tvmops.schedules.cuda.primitives.lanes import math_for
 from tvmops.schedules.cuda.primitives.launch import Launcher
+from tvmops.schedules.hoisting import hoist
 from tvmops.schedules.implicit_gemm import traversals
 from tvmops.schedules.script import assign, divide, steps, unravel, variable, when, widen
 
@@ -115,14 +117,26 @@ def _write_column(
         )
         return [variable(widen(array[tensor.offset(conv.domain, each)])) for each in places]
 
-    m, inputs = math_for(conv.dtype), conv.fusion.inputs
-    is_row = conv.image(False, False, False, True, False)
-    shared = {each.name: read(each, 0) for each in inputs if not any(each.followed(is_row))}
+    def derive(expression: Expression, y: Any) -> list[Any]:
+        own = {
+            each.name: read(each, y)
+            for each in conv.fusion.inputs
+            if each.name in names_in(expression)
+        }
+        by_lane = (dict(zip(own, lane, strict=True)) for lane in zip(*own.values(), strict=True))
+        return [variable(evaluate(expression, m, named)) for named in by_lane]
+
+    def obtain(tensor: Input, y: Any) -> list[Any]:
+        return derive(derived[tensor.name], y) if tensor.name in derived else read(tensor, y)
+
+    m, (fusion, derived) = math_for(conv.dtype), hoist(conv.fusion)
+    inputs, is_row = fusion.inputs, conv.image(False, False, False, True, False)
+    shared = {each.name: obtain(each, 0) for each in inputs if not any(each.followed(is_row))}
     for row, totals in enumerate(column):
         y = T.min(top + row, result.height - 1)
-        at = {each.name: shared.get(each.name) or read(each, y) for each in inputs}
+        at = {each.name: shared.get(each.name) or obtain(each, y) for each in inputs}
         values = [
-            conv.fusion.after(m, total, {name: lanes[lane] for name, lanes in at.items()})
+            fusion.after(m, total, {name: lanes[lane] for name, lanes in at.items()})
             for lane, total in enumerate(totals)
         ]
         rounded = result.fragment(conv.dtype)

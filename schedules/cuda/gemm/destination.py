@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from tvm.tirx.script import builder as T
 
+from tvmops.ir.expression import evaluate
 from tvmops.ir.problem import Fusion
 from tvmops.schedules.cuda.gemm.source import Windows
-from tvmops.schedules.cuda.primitives.lanes import math_for
+from tvmops.schedules.cuda.primitives.lanes import ScalarMath, math_for
 from tvmops.schedules.epilogue_inputs import EpilogueInput
 from tvmops.schedules.implicit_gemm import Place, Result
 from tvmops.schedules.script import narrow, unravel, variable, widen
@@ -61,6 +62,9 @@ class Destination:
         return tensor.offset(Place(batch, row, run, column))
 
     def read(self, tensor: EpilogueInput, batch: Any, row: Any, column: Any) -> Any:
+        if tensor.expression:
+            named = {each.name: self.read(each, batch, row, column) for each in tensor.sources}
+            return evaluate(tensor.expression, ScalarMath(), named)
         return widen(tensor.array[self.offset_in(tensor, batch, row, column)])
 
     def finish(self, total: Any, inputs: Mapping[str, Any]) -> Any:

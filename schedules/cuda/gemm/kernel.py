@@ -24,7 +24,8 @@ from tvmops.schedules.cuda.gemm.tensor_cores import split_k_cluster, split_k_sha
 from tvmops.schedules.cuda.gemm.variant import Tiled, Variant
 from tvmops.schedules.cuda.primitives.fast_divmod import FastDivmod
 from tvmops.schedules.cuda.primitives.launch import Launcher
-from tvmops.schedules.epilogue_inputs import epilogue_inputs
+from tvmops.schedules.epilogue_inputs import epilogue_inputs, hoisted_inputs
+from tvmops.schedules.hoisting import hoist
 from tvmops.schedules.implicit_gemm import Operand, Result
 from tvmops.schedules.script import narrow, steps, unravel, variable
 from tvmops.schedules.strided_operands import kernel_arguments
@@ -64,9 +65,10 @@ class GemmKernel:
         chunks = steps(gemm.a.sizes.column, self._tile_k)
         self._chunks_of_run = FastDivmod.of(chunks) if self.a.operand.has_runs else None
         self._splits, (self._batch, self._m, self._n) = narrow(splits), map(narrow, gemm.sizes[:3])
-        inputs = epilogue_inputs(problem, arrays, narrow, gemm.axes)
+        hoisted = hoist(problem.fusion)
+        inputs = hoisted_inputs(hoisted, epilogue_inputs(problem, arrays, narrow, gemm.axes))
         y, (rows, columns) = arrays[problem.result], map(narrow, self._result_shape)
-        self._y = Destination(y, gemm.y, rows, columns, variant.y_vector, problem.fusion, inputs)
+        self._y = Destination(y, gemm.y, rows, columns, variant.y_vector, hoisted.fusion, inputs)
         #: Where the main loop's accumulators go.
         self.destination = self._y
         if variant.has_split_k_workspace(config):

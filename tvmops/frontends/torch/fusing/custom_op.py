@@ -51,10 +51,14 @@ def _constrain(node: fx.Node, *arguments: Any) -> tuple[tuple[Any, ...], dict[st
         if wanted == "as traced":
             order = ir.get_stride_order(traced.meta["val"].stride(), V.graph.sizevars.shape_env)
             return kernel.require_stride_order(tensor, order)
-        require = (
-            kernel.require_contiguous if wanted == "contiguous" else kernel.require_channels_last
+        # An order alone would let gaps through.
+        own = (
+            ir.NHWC_STRIDE_ORDER
+            if wanted == "channels_last"
+            else range(len(tensor.get_size()))[::-1]
         )
-        return require(tensor)
+        strides = ir.FlexibleLayout.stride_ordered(tensor.get_size(), list(own))
+        return kernel.require_exact_strides(tensor, strides)
 
     traced: Any = node.args[0]
     placed = list(map(in_format, tensors, traced, callee.formats)) or tensors
@@ -82,4 +86,6 @@ for _backend in ("CPU", "CUDA"):
 torch.library.register_fake("tvmops::_fused", _outline, lib=_LIBRARY)
 FUSED = torch.ops.tvmops._fused.default
 lowering.make_fallback(FUSED, _constrain, warn=False)
-wrapt.wrap_function_wrapper(graph, "GraphLowering.find_nodes_prefer_channels_last", _as_convolutions)
+wrapt.wrap_function_wrapper(
+    graph, "GraphLowering.find_nodes_prefer_channels_last", _as_convolutions
+)
