@@ -251,14 +251,18 @@ class _Run:
         return [candidate for candidate in defaults if candidate in search.space]
 
     def _seeds(self, search: Search) -> list[Candidate]:
+        found = [*self._logged(search)[:2], *self._of_core(search), *self._defaults(search)]
+        return list(dict.fromkeys(found))
+
+    def _of_core(self, search: Search) -> list[Candidate]:
         workload = search.workload
-        of_core = self._logged(search, workload.core())[:1] if workload.is_fused else []
-        return list(dict.fromkeys([*self._logged(search)[:2], *of_core, *self._defaults(search)]))
+        return self._logged(search, workload.core())[:1] if workload.is_fused else []
 
     def _open(self, search: Search) -> str:
         """Measure a first kernel, so that the workload has a winner whatever happens later."""
         self._reporter(search)()
-        first = self._logged(search) if self.request.refresh else self._defaults(search)
+        untuned = [*self._of_core(search), *self._defaults(search)]
+        first = self._logged(search) if self.request.refresh else untuned
         if not first:
             return "no logged config to refresh" if self.request.refresh else "no kernel takes it"
         search.try_until_one_works(first)
