@@ -80,9 +80,9 @@ class Residual(nn.HybridBlock):
         forward = _layers
 
 
-def initialised(net, x):
+def initialised(net, x, *others):
     net.initialize(mx.init.Xavier(), x.ctx)
-    net(x)
+    net(x, *others)
     return net
 
 
@@ -157,27 +157,61 @@ def test_export_writes_the_original(front, tmp_path):
     assert_close(front, loaded(x), net(x))
 
 
-def test_training_runs_the_kernels_of_both_passes(front):
-    x = front.random(2, 8, 8, 8)
-    net, plain = initialised(Residual(), x), initialised(Residual(), x)
-    for own, other in zip(
-        net.collect_params().values(), plain.collect_params().values(), strict=True
-    ):
+class Classifier(nn.HybridBlock):
+    """It returns its losses."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.HybridSequential()
+        self.convs.add(*(nn.Conv2D(8, 3, padding=1, use_bias=False) for _ in range(2)))
+        self.first, self.second, self.relu = nn.BatchNorm(), nn.BatchNorm(), nn.Activation("relu")
+        self.head, self.loss = nn.Dense(5), mx.gluon.loss.SoftmaxCrossEntropyLoss()
+
+    def _layers(self, x, labels):
+        hidden = self.relu(self.first(self.convs[0](x)))
+        return self.loss(self.head(self.relu(self.second(self.convs[1](hidden)) + hidden)), labels)
+
+    if IS_LEGACY:
+
+        def hybrid_forward(self, _, x, labels):
+            return self._layers(x, labels)
+    else:
+        forward = _layers
+
+
+@pytest.mark.parametrize(("request_", "hybrid"), [("write", None), ("add", {})])
+def test_training_fuses_batch_norms_and_the_loss_in_both_passes(front, request_, hybrid):
+    x, labels = front.random(4, 8, 6, 6), front.array([0, 3.5, 9, -2])  # which MXNet clips
+    net, plain = initialised(Classifier(), x, labels), initialised(Classifier(), x, labels)
+    pairs = list(zip(net.collect_params().values(), plain.collect_params().values(), strict=True))
+    for own, other in pairs:
         other.set_data(own.data())
-    compiled = tvmops.compile(net)
+        own.grad_req = other.grad_req = request_ if own.grad_req != "null" else "null"
+    if hybrid is not None:
+        net.hybridize(**hybrid)
+    compiled, losses = tvmops.compile(net), []
+    for model in (compiled, plain, compiled, plain):
+        with tvmops.mode("tuned"), mx.autograd.record():
+            losses.append(model(x, labels))
+        losses[-1].backward(front.random(4))
+    assert_close(front, losses[::2], losses[1::2])
+    for own, other in pairs:  # the running statistics have no gradients
+        ours, theirs = (
+            each.data() if own.grad_req == "null" else each.grad() for each in (own, other)
+        )
+        assert_close(front, [ours], [theirs])
+    ran = {text: paths["tuned"] for text, paths in tvmops.stats().items() if paths["tuned"]}
+    assert ran.keys() <= {each.workload for each in tvmops.explain(compiled)}
+    assert {text: count for text, count in ran.items() if text.startswith(("batch", "cross"))} == {
+        "batchnorm 4x8x6x6 float32 epilogue=relu(y)": 2,
+        "batchnorm 4x8x6x6 float32 epilogue=relu(y+t0) t0=4x8x6x6": 2,
+        "batchnorm 4x8x6x6 float32 backward": 4,
+        "cross_entropy 4x5 float32": 2,
+        "cross_entropy 4x5 float32 backward": 2,
+    }
+    assert any(text.startswith("conv2d_wgrad") for text in ran)
     with tvmops.mode("tuned"):
-        for model in (compiled, plain):
-            with mx.autograd.record():
-                tokens, _ = model(x)
-            tokens.backward(front.random(*tokens.shape))
-    ran = {text for text, paths in tvmops.stats().items() if paths["tuned"]}
-    assert ran == {each.workload for each in tvmops.explain(compiled)}
-    assert {"conv2d_wgrad", "batchnorm", "layernorm", "dot"} <= {text.split()[0] for text in ran}
-    assert_close(
-        front,
-        *([own.conv.weight.grad(), own.batch.running_mean.data()] for own in (net, plain)),
-        tolerance=1e-3,
-    )
+        assert_close(front, [compiled(x, labels)], [plain(x, labels)])
 
 
 def test_mode_auto_fuses_only_what_the_logs_choose(front):

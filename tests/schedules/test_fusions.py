@@ -7,10 +7,12 @@ import pytest
 from tests import expressions
 from tests.support import slow
 from tvmops import device, schedules
+from tvmops.fusion import gradients
 from tvmops.ir import reference
 from tvmops.ir.convolution import WeightGradient
 from tvmops.logs.parsing import parse_workload
-from tvmops.ops import expression_text
+from tvmops.ops import batchnorm, cross_entropy, expression_text
+from tvmops.runtime.routing import KernelCall
 from tvmops.schedules.hoisting import hoist
 from tvmops.tuning import verify
 
@@ -106,6 +108,34 @@ def test_arithmetic_on_vectors_is_hoisted_where_that_saves_some(epilogue, hoiste
 def test_each_family_computes_a_hoisted_batch_norm(target, core):
     workload = with_batch_norm(core, f"relu({BATCH_NORM}+r)")
     assert_right(target, workload, target.defaults(workload.problem))
+
+
+def gated_batch_norm(text, epilogue):
+    forward = KernelCall(parse_workload(f"batchnorm {text} {epilogue}"), {"x": 0, "t0": 1, "y": 2})
+    backward = parse_workload(f"batchnorm {text} backward")
+    core = KernelCall(backward, {}, variant=batchnorm.with_gradient_first(backward.problem))
+    return gradients.with_gradient(forward, core, inputs=2)[1].problem
+
+
+def picked(text):
+    return cross_entropy.as_picked(parse_workload(f"cross_entropy {text}"), "float32")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gated_batch_norm("3x8x6x6 float32", "epilogue=relu(y+r) r=3x8x6x6"),
+        lambda: gated_batch_norm("3x16x5x7 float16 channels_last", "epilogue=relu(y)"),
+        lambda: picked("9x300 float32"),
+        lambda: picked("9x300 float16 backward"),
+    ],
+)
+def test_each_family_computes_the_fusions_of_training(target, make):
+    problem = make()
+    example = reference.example(problem)
+    for candidate in target.defaults(problem):
+        (outputs,) = target.run(candidate, problem, [example.inputs])
+        assert verify.check(outputs, example) < 0.005, str(candidate)
 
 
 @pytest.mark.parametrize(

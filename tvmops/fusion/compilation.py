@@ -39,10 +39,10 @@ class Compilation:
             if not self._measure(plan(graph, target, mode, expects_wins=True).unmeasured, target):
                 break
         found = plan(graph, target, mode)
-        if not _build((each.choice for each in found.taken), mode):
+        if not _build((own.choice for each in found.taken for own in each.passes), mode):
             return Plan()
-        decisions = [*found.taken, *found.refused.values()]
-        for group, call, choice in sorted(decisions, key=lambda own: own.group.nodes[-1].position):
+        decisions = [*(own for each in found.taken for own in each.passes), *found.refused.values()]
+        for group, call, choice, _ in sorted(decisions, key=lambda own: own.group.anchor.position):
             self._note(tuple(node.name for node in group.nodes), call, choice)
         if counters.is_recording:
             _count_wanted(plan(graph, target, mode, expects_wins=True), target, mode)
@@ -89,8 +89,8 @@ class Compilation:
 
 def _count_wanted(hopeful: Plan, target: Target, mode: modes.Mode) -> None:
     """Once for each place in the graph, since their calls will pass unseen."""
-    for _, call, choice in hopeful.taken:
-        if call.workload.is_fused and not choice.candidate:
+    for group, call, choice, _ in (own for each in hopeful.taken for own in each.passes):
+        if len(group.nodes) > 1 and not choice.candidate:
             router = target.router(call.workload, mode)
             router.counter(str(call.workload), choice, call.workload).calls += 1
 

@@ -14,6 +14,8 @@ class Core(Node):
 
     #: By whether the images are channels-last. The first is the operator as the graph has it.
     calls: Mapping[bool, KernelCall]
+    #: The backward call, whose problem reads dy first. It knows arrays by the forward call's names.
+    gradient: KernelCall | None = None
     parts: Sequence[Node] = ()  # the graph's, if it spells the operator out and lacks this node
 
     @property
@@ -33,6 +35,7 @@ class Group:
     images: frozenset[int]
     #: Nodes whose work the kernel repeats. They stay in the graph if anything else needs them.
     inlined: frozenset[Node]
+    gradient: KernelCall | None = None  # if the graph needs one
 
     @property
     def anchor(self) -> Node:

@@ -5,13 +5,51 @@ from dataclasses import replace
 from tvmops.fusion.groups import Core
 from tvmops.fusion.simplify import simplified
 from tvmops.ir.expression import Apply, Expression, apply, substitute
-from tvmops.ir.graph import Node, Pointwise, RowMean, Value
-from tvmops.ir.tensor import ITEM_BYTES
+from tvmops.ir.graph import Node, Pick, Pointwise, RowMean, Value
+from tvmops.ir.tensor import INTEGER_BYTES, ITEM_BYTES
+from tvmops.ops.cross_entropy import CROSS_ENTROPY, as_picked
+from tvmops.ops.log_softmax import LOG_SOFTMAX
 from tvmops.ops.rmsnorm import RMSNORM, RmsNormOptions
 from tvmops.runtime.routing import KernelCall
 
 
-def rmsnorm(mean: RowMean) -> Core | None:
+def core_of(node: Node) -> Node:
+    """The node itself, unless it is the mark of an idiom."""
+    if isinstance(node, RowMean):
+        return _rmsnorm(node) or node
+    return (isinstance(node, Pick) and _cross_entropy(node)) or node
+
+
+def _cross_entropy(pick: Pick) -> Core | None:
+    """A label's log-softmax, which never stores the others."""
+    (probabilities, labels), before = pick.inputs, pick.inputs[0].producer
+    if not isinstance(before, Core) or probabilities.users != {pick}:
+        return None
+    call, logits = before.calls[False], before.inputs[0]
+    if call.workload.operator is not LOG_SOFTMAX or call.problem.scalars != (1,):
+        return None
+    is_by_row = call.workload.shapes[0][-1] == logits.shape[-1] and call.workload.options.axis == -1
+    if not is_by_row or labels.dtype not in ITEM_BYTES | INTEGER_BYTES:
+        return None
+    workload = CROSS_ENTROPY.workload((logits.shape,), logits.dtype)
+    if workload.why_untunable:
+        return None
+    forward, backward = (
+        KernelCall(each, {"logits": 0, "labels": 1}, variant=as_picked(each, labels.dtype))
+        for each in workload.backward().passes()
+    )
+    return Core(
+        name="cross_entropy",
+        source=None,
+        inputs=[logits, labels],
+        outputs=pick.outputs,
+        calls={False: forward},
+        gradient=backward,
+        parts=[before, pick],
+    )
+
+
+def _rmsnorm(mean: RowMean) -> Core | None:
     """`x * rsqrt(mean(x * x) + eps)`. Its weight is left to an epilogue."""
     square = mean.inputs[0].producer
     if not isinstance(square, Pointwise) or square.result.users != {mean}:

@@ -2,18 +2,18 @@
 
 import contextlib
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tvmops.errors import InputError, TvmopsError
-from tvmops.fusion import chains, idioms
+from tvmops.fusion import chains, gradients, idioms
 from tvmops.fusion.expressions import Expressions, Leaf, as_logged
 from tvmops.fusion.groups import Core, Group, with_fusion
 from tvmops.ir.convolution import Convolution, ConvolutionPass
 from tvmops.ir.elementwise import Elementwise
 from tvmops.ir.expression import Apply, Expression, names_in, parts_of, substitute
 from tvmops.ir.gemm import Gemm
-from tvmops.ir.graph import Node, Pointwise, RowMean, Value
+from tvmops.ir.graph import Node, Pick, Pointwise, Value
 from tvmops.ir.problem import UNFUSED, Fusion, Input, Problem
 from tvmops.ir.reduction import Reduction
 from tvmops.ir.tensor import ITEM_BYTES
@@ -26,11 +26,13 @@ class Pattern(NamedTuple):
     cores: tuple[type[Problem], ...]
     has_prologue: bool = False
     has_epilogue: bool = False
+    around: type[Node] = Node
 
 
 #: Each is tried on the whole graph before the next, on the nodes that are left. So a residual
 #: joins the GEMM before it if that wins, and else the normalisation after it.
 PATTERNS = [
+    Pattern((Reduction,), around=Pick),
     Pattern((Gemm, Convolution), has_epilogue=True),
     Pattern((Gemm, ConvolutionPass)),
     Pattern((Reduction,), has_prologue=True, has_epilogue=True),
@@ -45,6 +47,7 @@ PATTERNS = [
 class Matcher:
     """It remembers the groups that have been taken."""
 
+    needs_gradients: bool = False
     fused: set[Node] = field(default_factory=set)
     #: With the inlined nodes, whose inputs must stay in the graph.
     taken: set[Node] = field(default_factory=set)
@@ -55,13 +58,15 @@ class Matcher:
 
     def match(self, pattern: Pattern, node: Node, channels_last: bool) -> Group | None:
         """The largest group round the node that a kernel can compute."""
-        if isinstance(node, RowMean):
-            node, channels_last = idioms.rmsnorm(node) or node, False
+        if not isinstance(node, pattern.around):
+            return None
         if isinstance(node, Pointwise) and Elementwise in pattern.cores:
-            return self._of_elementwise(node, channels_last)
+            is_free = node not in self.taken and not self.needs_gradients
+            return self._of_elementwise(node, channels_last) if is_free else None
+        node = idioms.core_of(node)
         if not isinstance(node, Core) or self.taken.intersection(node.nodes):
             return None
-        channels_last = channels_last or False not in node.calls
+        channels_last = channels_last if channels_last in node.calls else not channels_last
         if not isinstance(node.calls[channels_last].workload.problem, pattern.cores):
             return None
         before = chains.prologue(node.inputs[0], self.taken) if pattern.has_prologue else []
@@ -73,7 +78,8 @@ class Matcher:
             afters = [each for each in afters if not self._is_cut_short(each)]
         for after in afters:
             with contextlib.suppress(InputError, TvmopsError):
-                return _around(node, before, after, self.fused, channels_last)
+                group = _around(node, before, after, self.fused, channels_last)
+                return _differentiable(group) if self.needs_gradients else group
         return None
 
     def _is_cut_short(self, chain: list[Node]) -> bool:
@@ -127,6 +133,14 @@ def _around(
         frozenset(images),
         frozenset(expressions.inlined),
     )
+
+
+def _differentiable(group: Group) -> Group:
+    assert group.core
+    if not group.core.gradient or group.inlined or len(group.nodes) == 1:
+        raise InputError("it is left to the hook")
+    call, gradient = gradients.with_gradient(group.call, group.core.gradient, len(group.inputs))
+    return replace(group, call=call, gradient=gradient)
 
 
 def _prologue(chain: list[Node], expressions: Expressions) -> tuple[Value, Expression]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tvmops.fusion import chains, layout
@@ -20,6 +20,11 @@ class Decision(NamedTuple):
     group: Group
     call: KernelCall  # the group's, in the precision that was chosen
     choice: Choice
+    backward: "Decision | None" = None  # of the group's gradient
+
+    @property
+    def passes(self) -> list["Decision"]:
+        return [self, self.backward] if self.backward else [self]
 
 
 @dataclass
@@ -60,16 +65,21 @@ def is_unmeasured(call: KernelCall, choice: Choice) -> bool:
 def _match(
     graph: Graph, target: Target, mode: modes.Mode, expects_wins: bool, channels_last: set[Node]
 ) -> Plan:
-    found, matcher = Plan(), Matcher()
+    found, matcher = Plan(), Matcher(graph.needs_gradients)
     for pattern in PATTERNS:
         for node in graph.nodes:
             group = matcher.match(pattern, node, node in channels_last)
             if group is None:
                 continue
             decision = _decide(group, target, mode, matcher)
-            is_new = is_unmeasured(decision.call, decision.choice)
-            found.unmeasured.update([decision.call.workload] * is_new)
-            if decision.choice.candidate or (expects_wins and is_new):
+            new = [
+                own.call.workload for own in decision.passes if is_unmeasured(own.call, own.choice)
+            ]
+            found.unmeasured.update(new)
+            if all(
+                own.choice.candidate or (expects_wins and own.call.workload in new)
+                for own in decision.passes
+            ):
                 matcher.take(group)
                 found.taken.append(decision)
             elif not any(each in found.refused for each in group.nodes):
@@ -90,4 +100,13 @@ def _decide(group: Group, target: Target, mode: modes.Mode, matcher: Matcher) ->
     splits = any(each.is_fused_anyway for each in neighbours)
     if target.compiler and splits and call.workload.problem.is_memory_bound:
         call = call._replace(obstacle=f"{target.compiler} fuses it with more than a kernel can")
-    return Decision(group, *target.decide(call, mode))
+    decision = Decision(group, *target.decide(call, mode))
+    if not group.gradient:
+        return decision
+    backward = Decision(group, *target.decide(group.gradient, mode))
+    if decision.choice.candidate and not backward.choice.candidate:
+        refusal = replace(
+            decision.choice, candidate=None, reason="its backward kernel does not win"
+        )
+        decision = decision._replace(choice=refusal)
+    return decision._replace(backward=backward)

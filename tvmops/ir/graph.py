@@ -74,14 +74,21 @@ class RowMean(Node):
 
 
 @dataclass(eq=False, kw_only=True)
+class Pick(Node):
+    """Of each row of its first input, the element that its second names. That is in range."""
+
+
+@dataclass(eq=False, kw_only=True)
 class Pointwise(Node):
     expression: Expression  # which names each input by its position, as "0" or "1"
     shapes: Sequence[Shape]  # in which the inputs broadcast to the result
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, needs_gradients: bool = False) -> None:
+        """If it `needs_gradients`, the framework will differentiate it after the fusion."""
         self.nodes: list[Node] = []
+        self.needs_gradients = needs_gradients
 
     def add(self, node: Node) -> None:
         node.position = len(self.nodes)

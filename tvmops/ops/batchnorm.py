@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from tvmops.errors import InputError
 from tvmops.ir.formula import Element, Formula, Group, RowTensor, State, WithoutReduction
 from tvmops.ir.functions import Math, Value
+from tvmops.ir.problem import Problem
 from tvmops.ir.reduction import Geometry, Reduction
 from tvmops.ir.tensor import Shape, spell_shape
 from tvmops.ops.normalisation import Welford
@@ -226,6 +227,19 @@ class TrainingBackward(InferenceBackward):
 
     def _statistics(self, m: Math, at: Element, summary: State) -> State:
         return at["mean"], at["rstd"]
+
+
+class _GradientFirst(TrainingBackward):
+    inputs = ("dy", "x")
+    is_derived = True
+
+
+def with_gradient_first(backward: Problem) -> Reduction:
+    """So that a prologue is of dy."""
+    assert isinstance(backward, Reduction)
+    own = backward.formula
+    assert isinstance(own, TrainingBackward)
+    return replace(backward, formula=_GradientFirst(own.affine, own.convention))
 
 
 def by_convention(workload: Workload, convention: Convention) -> Reduction:

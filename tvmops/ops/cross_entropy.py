@@ -174,6 +174,35 @@ class _TotalBackward(Forward):
         return abs(at["dlogits"]) + at["one_hot"]
 
 
+@dataclass(frozen=True)
+class _Picked(Forward):
+    is_derived = True
+
+    def _counted(self, m: Math, label: Value, loss: Value) -> Value:
+        return 0.0 - loss
+
+
+@dataclass(frozen=True)
+class _PickedBackward(Backward):
+    is_derived = True
+
+    @property
+    def forward(self) -> Formula:
+        return _Picked(self.label_dtype)
+
+    def result(self, m: Math, at: Element, summary: State) -> Value:
+        return (at["one_hot"] - m.exp(at["logits"] - at["top"] - at["log_total"])) * at["dy"]
+
+
+def as_picked(workload: Workload, label_dtype: str) -> Problem:
+    """`log_softmax(logits)[label]`, from labels of any dtype that are all in range."""
+    problem = workload.problem
+    assert isinstance(problem, Reduction)
+    return replace(
+        problem, formula=(_PickedBackward if workload.is_backward else _Picked)(label_dtype)
+    )
+
+
 def as_total(workload: Workload, most_loss: float) -> Problem:
     """MXNet's form: one sum of capped losses, from labels in the logits' dtype, none ignored."""
     problem = workload.problem

@@ -68,9 +68,9 @@ class _Executors:
         return self._monitored(self._unfused[mode.number] if table.is_patched else self._own)
 
     def _fused_for(self, arrays: Sequence[Array], mode: modes.Mode) -> Runner | None:
-        is_training = mx.autograd.is_recording() or mx.autograd.is_training()
         signatures = [self._signature(arrays[position]) for position in self._data]
-        key = mode.number, table.is_patched, is_training, *signatures
+        autograd = mx.autograd.is_recording(), mx.autograd.is_training()
+        key = mode.number, table.is_patched, *autograd, *signatures
         if key not in self._fused:
             if len(self._fused) >= MOST_SHAPES or any(
                 type(each) not in _DENSE_TYPES for each in arrays
@@ -79,9 +79,7 @@ class _Executors:
             from tvmops.frontends.mxnet.fusing import executors
 
             assert self._compilation
-            self._fused[key] = executors.create(
-                self._symbol, arrays, self._compilation, is_training, self._bind
-            )
+            self._fused[key] = executors.create(self._symbol, arrays, self._compilation, self._bind)
             self._generation = table.generation()  # which its own tuning has changed
         return self._fused[key]
 

@@ -84,8 +84,7 @@ class MXNetHook(Hook):
             *("-Wl,--no-as-needed", str(_LIBRARY_FILE)),
         ]
         sources = [
-            Path(__file__).parent / "native" / name
-            for name in ("fcompute.cc", "functions.cc", "fused.cc")
+            Path(__file__).parent / "native" / name for name in ("fcompute.cc", "functions.cc")
         ]
         return native_runtime.Library(
             "mxnet-hook", sources, options, (mx.__version__, _LIBRARY_FILE.stat().st_size)
@@ -143,7 +142,7 @@ class MXNetHook(Hook):
         return replacement.lower(call, *words), device.gpus() if on_gpu else [device.cpu()]
 
     def number_route(self, route: table.Route) -> int:
-        """By which a node of native/fused.cc names it, for as long as it lasts."""
+        """By which a node of native/fused.h names it, for as long as it lasts."""
         assert self._library
         return int(self._library.tvmops_number_route(c_void_p(route.handle)))
 

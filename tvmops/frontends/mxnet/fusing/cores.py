@@ -7,7 +7,11 @@ from tvmops.errors import InputError, TvmopsError
 from tvmops.frontends.hook import Declined
 from tvmops.frontends.mxnet import builds, lowering
 from tvmops.frontends.mxnet.fusing.symbols import Operation, Type
+from tvmops.frontends.mxnet.lowering.contractions import IN_ONEDNN
 from tvmops.frontends.mxnet.lowering.replacement import Signature
+from tvmops.fusion.groups import Core
+from tvmops.ir.graph import Node, Value
+from tvmops.ops import batchnorm
 from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.groupnorm import GROUPNORM
 from tvmops.runtime.routing import KernelCall
@@ -35,10 +39,9 @@ def _softmax(operation: Operation) -> list[int]:
 
 
 def _batch_norm(operation: Operation) -> list[int]:
-    """In training."""
     defaults = {"axis": 1, "fix_gamma": True, "use_global_stats": False, "cudnn_off": False}
     numbers = operation.get("eps", 1e-3), operation.get("momentum", 0.9)
-    return [*(operation.get(*each) for each in defaults.items()), *map(as_word, numbers), True]
+    return [*(operation.get(*each) for each in defaults.items()), *map(as_word, numbers)]
 
 
 #: Each reads from a node's attributes what its namesake in native/operators.h puts in a key.
@@ -55,7 +58,7 @@ _PARAMETERS: dict[str, Callable[[Operation], list[int]]] = {
 
 
 def kernel_calls(
-    operation: Operation, inputs: Sequence[Type], on_gpu: bool, is_backward: bool = False
+    operation: Operation, inputs: Sequence[Type], on_gpu: bool, is_training: bool, is_backward: bool
 ) -> list[KernelCall]:
     """Those that the hook would make of it."""
     replacement = REPLACEMENTS.get(operation.op)
@@ -67,6 +70,7 @@ def kernel_calls(
     shapes = tuple(each.shape for each in inputs[: replacement.shapes])
     with contextlib.suppress(Declined, InputError, TvmopsError):
         parameters = _PARAMETERS[replacement.parameters](operation)
+        parameters += [is_training] * replacement.follows_training
         lowered = replacement.lower(
             Signature(is_backward, on_gpu, inputs[0].dtype, shapes), *parameters
         )
@@ -74,12 +78,24 @@ def kernel_calls(
     return []
 
 
-def in_both_formats(call: KernelCall, x: Type) -> dict[bool, KernelCall]:
+def in_both_formats(call: KernelCall, x: Value) -> dict[bool, KernelCall]:
     """As `Core` holds them, for inference."""
     workload, operator = call.workload, call.workload.operator
     if operator is GROUPNORM and builds.GAMMA_IS_PER_GROUP:
         return {}
     call = call._replace(variant=None)  # which is for the statistics that training saves
-    if operator not in (CONV2D, GROUPNORM) or len(x.shape) != 4 or workload.options.channels_last:
+    if operator not in (CONV2D, GROUPNORM) or not x.is_image or workload.options.channels_last:
         return {False: call}
     return {False: call, True: call._replace(workload=workload.with_options(channels_last=True))}
+
+
+def batch_norm(plain: Node, passes: Sequence[KernelCall], in_onednn: bool) -> Core | None:
+    """In training. With `fix_gamma` a kernel may write to gamma, which a graph must only read."""
+    if len(passes) != 2 or any(each.dtype != "float32" for each in plain.inputs[1:]):
+        return None
+    forward, backward = passes
+    if forward.workload.options.inference or not forward.workload.options.gamma:
+        return None
+    forward = forward._replace(obstacle=IN_ONEDNN * in_onednn)
+    gradient = backward._replace(variant=batchnorm.with_gradient_first(backward.problem))
+    return Core(**vars(plain), calls={False: forward}, gradient=gradient)

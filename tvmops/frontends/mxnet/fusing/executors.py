@@ -8,7 +8,8 @@ import mxnet as mx
 from tvmops import device, frontends
 from tvmops.errors import TvmopsError
 from tvmops.frontends.call import Array, Call, Runner
-from tvmops.frontends.mxnet.fusing import importing, rewriting
+from tvmops.frontends.mxnet.fusing import rewriting
+from tvmops.frontends.mxnet.fusing.importing import Importer
 from tvmops.frontends.mxnet.fusing.symbols import Symbol
 from tvmops.frontends.mxnet.hook import MXNetHook
 from tvmops.fusion.choosing import Target
@@ -23,16 +24,12 @@ Binder = Callable[[Any, Sequence[int]], Runner]
 
 
 def create(
-    original: Any,
-    arrays: Sequence[Array],
-    compilation: Compilation,
-    is_training: bool,
-    bind: Binder,
+    original: Any, arrays: Sequence[Array], compilation: Compilation, bind: Binder
 ) -> Runner | None:
     """None if the block's own would do the same."""
-    symbol, target, mode = Symbol.of(original), _target(arrays[0]), modes.current()
+    symbol, mode = Symbol.of(original), modes.current()
     try:
-        own = (_for_training if is_training else _fused)(symbol, arrays, compilation, target, mode)
+        own = _fused(symbol, arrays, compilation, mode)
     except mx.MXNetError:  # the block's own executor will say what is wrong with the arrays
         return None
     except TvmopsError:  # a kernel did not load, which has been warned of
@@ -45,6 +42,25 @@ def create(
     return bind(own, [positions[name] for name in own.list_inputs()])
 
 
+def _fused(
+    symbol: Symbol, arrays: Sequence[Array], compilation: Compilation, mode: modes.Mode
+) -> Any:
+    target = _target(arrays[0])
+    importer = Importer(
+        target.device.kind == "cuda", mx.autograd.is_training(), mx.autograd.is_recording()
+    )
+    graph = importer.graph(symbol, arrays)
+    plan, pinned = compilation.plan(graph, target, mode), None
+    if graph.needs_gradients:  # so the operators that are not fused stay MXNet's, for the hook
+        replaced = {node for group in plan.groups for node in group.nodes}
+        calls = importer.calls_of_the_hook(each for each in graph.nodes if each not in replaced)
+        pinned = mode if compilation.prepare(calls, target, mode) and not table.is_patched else None
+    if not (plan.taken or pinned):
+        return None
+    routes = _Routes(target, mode)
+    return rewriting.fused(symbol, graph, plan, routes.number_of, pinned).loaded()
+
+
 def _target(array: Array) -> Target:
     adapter = frontends.load("mxnet")
     description = adapter.arrays.describe(array)
@@ -53,37 +69,37 @@ def _target(array: Array) -> Target:
     return Target(where, lambda workload: adapter.caller(Call.of(workload, where.kind)))
 
 
-def _for_training(
-    symbol: Symbol,
-    arrays: Sequence[Array],
-    compilation: Compilation,
-    target: Target,
-    mode: modes.Mode,
-) -> Any:
-    calls = importing.calls_in_training(symbol, arrays, target.device.kind == "cuda")
-    has_kernels = compilation.prepare(calls, target, mode)
-    return rewriting.pinned(symbol, mode).loaded() if has_kernels and not table.is_patched else None
+class _Routes:
+    """It keeps them until the loaded nodes do."""
 
+    def __init__(self, target: Target, mode: modes.Mode) -> None:
+        hook = frontends.load("mxnet").hook
+        assert isinstance(hook, MXNetHook)
+        self._hook, self._target, self._mode = hook, target, mode
+        self._routes: list[table.Route] = []
 
-def _fused(
-    symbol: Symbol,
-    arrays: Sequence[Array],
-    compilation: Compilation,
-    target: Target,
-    mode: modes.Mode,
-) -> Any:
-    hook, routes = frontends.load("mxnet").hook, list[table.Route]()
-    assert isinstance(hook, MXNetHook)
-
-    def number_of(decision: Decision) -> int:
-        group, call, choice = decision
-        routes.append(route := table.Route())  # until the loaded nodes hold it
-        route.add_step(*target.router(call.workload, mode).step(call, choice))
+    def number_of(self, decision: Decision) -> int:
+        group, route = decision.group, self._with_kernel(decision)
         for each in group.outputs:
             shape = in_memory_order(each.shape, ElementwiseOptions(group.channels_last))
-            route.add_result(hook.layout(shape, each.dtype))
-        return hook.number_route(route)
+            route.add_result(self._hook.layout(shape, each.dtype))
+        if decision.backward:
+            for name, shape, dtype, _ in decision.call.problem.outputs[1:]:
+                if decision.call.arrays[name] >= len(group.inputs):  # it updates no input
+                    route.add_result(self._hook.layout(shape, dtype))
+            route.set_backward(self._backward(decision.backward))
+        return self._hook.number_route(route)
 
-    graph = importing.import_graph(symbol, arrays, target.device.kind == "cuda")
-    plan = compilation.plan(graph, target, mode)
-    return rewriting.fused(symbol, graph, plan, number_of).loaded() if plan.taken else None
+    def _backward(self, decision: Decision) -> table.Route:
+        route = self._with_kernel(decision)
+        for each in decision.group.inputs:
+            route.add_result(self._hook.layout(each.shape, each.dtype))
+        router = self._target.router(decision.call.workload, self._mode)
+        route.set_adds(router.load_adds(decision.call.problem.outputs))
+        return route
+
+    def _with_kernel(self, decision: Decision) -> table.Route:
+        router = self._target.router(decision.call.workload, self._mode)
+        self._routes.append(route := table.Route())
+        route.add_step(*router.step(decision.call, decision.choice))
+        return route

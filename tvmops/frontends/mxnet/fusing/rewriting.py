@@ -13,9 +13,18 @@ from tvmops.runtime import modes
 _AXES = {True: "(0, 2, 3, 1)", False: "(0, 3, 1, 2)"}
 
 
-def fused(symbol: Symbol, graph: Graph, plan: Plan, number_of: Callable[[Decision], int]) -> Symbol:
-    """`number_of` gives that of a decision's route. Loading drops what nothing reads any more."""
-    writer = _Writer()
+def fused(
+    symbol: Symbol,
+    graph: Graph,
+    plan: Plan,
+    number_of: Callable[[Decision], int],
+    pinned: modes.Mode | None,
+) -> Symbol:
+    """`number_of` gives that of a decision's route. Loading drops what nothing reads any more.
+
+    The hook serves the other operators in the `pinned` mode, with or without a patch.
+    """
+    writer = _Writer(pinned)
     by_last_node = {each.group.nodes[-1]: each for each in plan.taken}
     replaced = {node for group in plan.groups for node in group.nodes}
     *nodes, results = graph.nodes
@@ -28,23 +37,9 @@ def fused(symbol: Symbol, graph: Graph, plan: Plan, number_of: Callable[[Decisio
     return replace(symbol, operations=writer.operations, heads=heads)
 
 
-def pinned(symbol: Symbol, mode: modes.Mode) -> Symbol:
-    """The same graph, whose operators the hook serves in that mode, with or without a patch."""
-    copies: dict[Operation, Operation] = {}
-
-    def moved(entry: Entry) -> Entry:
-        return entry._replace(operation=copies[entry.operation])
-
-    for each in symbol.operations:
-        pin = {"__tvmops_mode__": str(mode.number)} if each.op in cores.REPLACEMENTS else {}
-        copies[each] = replace(
-            each, attributes=each.attributes | pin, inputs=list(map(moved, each.inputs))
-        )
-    return replace(symbol, operations=list(copies.values()), heads=list(map(moved, symbol.heads)))
-
-
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, pinned: modes.Mode | None) -> None:
+        self._pinned = pinned
         self.operations: list[Operation] = []
         #: Each value's entries, by whether they are NHWC.
         self._entries: dict[Value, dict[bool, Entry]] = {}
@@ -60,6 +55,8 @@ class _Writer:
 
     def add_own(self, node: Node, channels_last: bool) -> None:
         attributes = dict(node.source.attributes)
+        if self._pinned and node.name in cores.REPLACEMENTS:
+            attributes["__tvmops_mode__"] = str(self._pinned.number)
         if channels_last and node.name in FORMAT_ATTRIBUTES:
             name, _, value = FORMAT_ATTRIBUTES[node.name]
             attributes[name] = str(value)

@@ -78,6 +78,11 @@ class Symbol:
     def variables(self) -> list[Operation]:
         return [each for each in self.operations if each.op == VARIABLE]
 
+    @property
+    def entries(self) -> list[Entry]:
+        """Those that are used, with repeats."""
+        return [*self.heads, *(entry for each in self.operations for entry in each.inputs)]
+
     def loaded(self, heads: Sequence[Entry] = ()) -> Any:
         """As MXNet's own, with other outputs if they are given."""
         numbers = {each: number for number, each in enumerate(self.operations)}
@@ -102,8 +107,7 @@ class Symbol:
 
     def types(self, inputs: Sequence[Any]) -> dict[tuple[Operation, int], Type]:
         """Of the outputs that are used and whose types follow from those of these arrays."""
-        read = [entry for each in self.operations for entry in each.inputs]
-        entries = list({each[:2]: each for each in [*read, *self.heads]}.values())
+        entries = list({each[:2]: each for each in self.entries}.values())
         symbol = self.loaded(entries)
         named = {own.others["name"]: each for own, each in zip(self.variables, inputs, strict=True)}
         shapes = symbol.infer_shape_partial(**{name: each.shape for name, each in named.items()})[1]

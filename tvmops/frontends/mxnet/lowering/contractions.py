@@ -19,7 +19,7 @@ from tvmops.runtime.routing import KernelCall, Lowered
 
 _LAYOUTS: dict[int, ImageLayout] = {0: "NCHW", 1: "NHWC"}
 # A comparison does not see what the layers round a kernel then lose, which is more than it wins.
-_IN_ONEDNN = "MXNet's layers on a CPU are faster in oneDNN's layouts, which a kernel would leave"
+IN_ONEDNN = "MXNet's layers on a CPU are faster in oneDNN's layouts, which a kernel would leave"
 
 
 def dot(call: Signature, transpose_a: int, transpose_b: int) -> Lowered:
@@ -65,7 +65,7 @@ def convolution(call: Signature, no_bias: int, groups: int, layout: int, *pairs:
     stride, padding, dilation = zip(pairs[::2], pairs[1::2], strict=True)
     geometry = stride, padding, dilation, groups, _LAYOUTS[layout]
     has_operator = call.on_gpu or call.dtype != "float16"
-    obstacle = _IN_ONEDNN if builds.HAS_ONEDNN and not call.on_gpu else ""
+    obstacle = IN_ONEDNN if builds.HAS_ONEDNN and not call.on_gpu else ""
     kernel = functools.partial(KernelCall, obstacle=obstacle, tf32=builds.uses_tf32(CONV2D))
     if not call.is_backward:
         options = Conv2dOptions(*geometry, bias=not no_bias)

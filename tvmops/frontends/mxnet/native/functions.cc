@@ -2,7 +2,7 @@
 //
 // A route's helper is `wrap(handle)`, which makes the Python array of a result. A backward
 // route's function is `write` of gradients.py, for a user's gradient.
-#include "nodes.h"
+#include "fused.h"
 
 #include <mxnet/imperative.h>
 
@@ -50,6 +50,8 @@ std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
                                       const std::vector<nnvm::NodeEntry>& heads) {
   const Node& own = NodeOf(forward->attrs);
   const int arrays = own.inputs.size(), dy = arrays + own.route->results.size();
+  // An executor derives a backward graph even for inference, and never runs it.
+  if (!own.route->backward) return std::vector<nnvm::NodeEntry>(arrays, heads[0]);
   Node node{own.route->backward, {}, dy + 1};
   const nnvm::ObjectPtr backward = nnvm::Node::Create();
   for (int i = 0; i <= dy; ++i) {
@@ -198,9 +200,15 @@ extern "C" [[gnu::visibility("default")]] PyObject* tvmops_functions(const void*
   forward_op = RunningKernels(Register("_tvmops"));
   backward_op = RunningKernels(Register("_backward_tvmops"));
   user_gradient_op = RunningPython(Register("_backward_tvmops_user"));
-  *Attribute<nnvm::FGradient>(forward_op, "FGradient", true) = Gradient;
+  for (const Op* op : {forward_op, RegisterFused()}) {
+    *Attribute<nnvm::FGradient>(op, "FGradient", true) = Gradient;
+  }
   for (const Op* op : {backward_op, user_gradient_op}) {
     *Attribute<nnvm::TIsBackward>(op, "TIsBackward", true) = true;
   }
   return Functions<Call>::Export();
+}
+
+extern "C" [[gnu::visibility("default")]] int tvmops_number_route(tvmops::RouteHandle* route) {
+  return tvmops::NumberRoute(*route);
 }

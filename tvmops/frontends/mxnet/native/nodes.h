@@ -26,6 +26,19 @@ inline void RunNode(const NodeAttrs& attrs, const OpContext& context,
   AsMxnetError([&] { ExecutionIn(context, arrays).Run(*node.route); });
 }
 
+// Those that a kernel writes to, such as running statistics.
+inline std::vector<uint32_t> UpdatedInputs(const NodeAttrs& attrs) {
+  const Node& node = NodeOf(attrs);
+  std::vector<uint32_t> updated;
+  for (const Step& step : node.route->steps) {
+    const auto outputs = step.arrays.begin() + step.launch.inputs;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (std::count(outputs, step.arrays.end(), node.inputs[i])) updated.push_back(i);
+    }
+  }
+  return updated;
+}
+
 inline Op* Register(const char* name) {
   Op& op = dmlc::Registry<Op>::Get()->__REGISTER_OR_GET__(name);
   op.get_num_inputs = [](const NodeAttrs& attrs) { return NodeOf(attrs).inputs.size(); };
@@ -35,6 +48,7 @@ inline Op* Register(const char* name) {
 
 inline Op* RunningKernels(Op* op, mxnet::FCompute run = RunNode) {
   *Attribute<mxnet::FResourceRequest>(op, "FResourceRequest", true) = AskForTempSpace;
+  *Attribute<nnvm::FMutateInputs>(op, "FMutateInputs", true) = UpdatedInputs;
   for (const bool on_gpu : {false, true}) {
     if (auto* slot = Attribute<mxnet::FCompute>(op, ComputeName(on_gpu), true)) *slot = run;
   }

@@ -1,23 +1,30 @@
 // The operator of a fused kernel in a graph. fusing/rewriting.py writes its nodes.
+#pragma once
+
 #include "nodes.h"
 
 #include <mutex>
 #include <numeric>
 
 namespace tvmops {
-namespace {
 
 // A node names its route by a number, since a graph is text that anyone may have written.
-std::vector<std::weak_ptr<const Route>> routes;
-std::mutex routes_mutex;
+inline std::vector<std::weak_ptr<const Route>> routes;
+inline std::mutex routes_mutex;
 
-size_t Number(const NodeAttrs& attrs, const std::string& name) {
+inline int NumberRoute(const RouteHandle& route) {
+  std::lock_guard lock(routes_mutex);
+  routes.push_back(route);
+  return routes.size() - 1;
+}
+
+inline size_t Number(const NodeAttrs& attrs, const std::string& name) {
   const auto found = attrs.dict.find(name);
   CHECK(found != attrs.dict.end()) << "a fused node lacks " << name;
   return std::atoll(found->second.c_str());
 }
 
-void Parse(NodeAttrs& attrs) {
+inline void Parse(NodeAttrs& attrs) {
   const size_t number = Number(attrs, "route"), inputs = Number(attrs, "inputs");
   std::lock_guard lock(routes_mutex);
   Node node{number < routes.size() ? routes[number].lock() : nullptr, {}, int(inputs)};
@@ -40,8 +47,9 @@ void Infer(const Op* op, const char* attribute, ItemOf item_of) {
 }
 
 // A parameter may have been cast through another block that shares it.
-void RunChecked(const NodeAttrs& attrs, const OpContext& context, const std::vector<TBlob>& inputs,
-                const std::vector<OpReqType>& requests, const std::vector<TBlob>& outputs) {
+inline void RunChecked(const NodeAttrs& attrs, const OpContext& context,
+                       const std::vector<TBlob>& inputs, const std::vector<OpReqType>& requests,
+                       const std::vector<TBlob>& outputs) {
   const Step& step = NodeOf(attrs).route->steps[0];
   for (int i = 0; i < step.launch.inputs; ++i) {
     CHECK_EQ(ArrayOf(inputs[step.arrays[i]]).bytes, SizeInBytes(step.launch.operands[i]))
@@ -50,13 +58,7 @@ void RunChecked(const NodeAttrs& attrs, const OpContext& context, const std::vec
   RunNode(attrs, context, inputs, requests, outputs);
 }
 
-// An executor derives a backward graph even for inference. A fused graph never runs it.
-std::vector<nnvm::NodeEntry> UnusedGradient(const nnvm::ObjectPtr& node,
-                                            const std::vector<nnvm::NodeEntry>& heads) {
-  return std::vector<nnvm::NodeEntry>(node->inputs.size(), heads[0]);
-}
-
-void RegisterFused() {
+inline const Op* RegisterFused() {
   Op* op = RunningKernels(Register("_tvmops_fused"), RunChecked);
   using Attributes = PointerArgument<NodeAttrs>;
   reinterpret_cast<std::function<void(Attributes)>&>(op->attr_parser) = [](Attributes attrs) {
@@ -66,16 +68,7 @@ void RegisterFused() {
     return mxnet::TShape(layout.sizes.begin(), layout.sizes.end());
   });
   Infer<nnvm::FInferType, int>(op, "FInferType", [](const Layout& layout) { return layout.dtype; });
-  *Attribute<nnvm::FGradient>(op, "FGradient", true) = UnusedGradient;
+  return op;
 }
 
-}  // namespace
 }  // namespace tvmops
-
-extern "C" [[gnu::visibility("default")]] int tvmops_number_route(const tvmops::RouteHandle* route) {
-  using namespace tvmops;
-  std::lock_guard lock(routes_mutex);
-  if (routes.empty()) RegisterFused();
-  routes.push_back(*route);
-  return routes.size() - 1;
-}
