@@ -7,12 +7,10 @@ import pytest
 from tests import expressions
 from tests.support import slow
 from tvmops import device, schedules
-from tvmops.fusion import gradients
 from tvmops.ir import reference
 from tvmops.ir.convolution import WeightGradient
 from tvmops.logs.parsing import parse_workload
 from tvmops.ops import batchnorm, cross_entropy, expression_text
-from tvmops.runtime.routing import KernelCall
 from tvmops.schedules.hoisting import hoist
 from tvmops.tuning import verify
 
@@ -110,11 +108,9 @@ def test_each_family_computes_a_hoisted_batch_norm(target, core):
     assert_right(target, workload, target.defaults(workload.problem))
 
 
-def gated_batch_norm(text, epilogue):
-    forward = KernelCall(parse_workload(f"batchnorm {text} {epilogue}"), {"x": 0, "t0": 1, "y": 2})
-    backward = parse_workload(f"batchnorm {text} backward")
-    core = KernelCall(backward, {}, variant=batchnorm.with_gradient_first(backward.problem))
-    return gradients.with_gradient(forward, core, inputs=2)[1].problem
+def activated(text, activation):
+    backward = parse_workload(f"batchnorm {text} backward").problem
+    return batchnorm.through_activation(backward, activation)
 
 
 def picked(text):
@@ -124,8 +120,8 @@ def picked(text):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: gated_batch_norm("3x8x6x6 float32", "epilogue=relu(y+r) r=3x8x6x6"),
-        lambda: gated_batch_norm("3x16x5x7 float16 channels_last", "epilogue=relu(y)"),
+        lambda: activated("3x8x6x6 float32", "relu"),
+        lambda: activated("3x16x5x7 float16 channels_last", "silu"),
         lambda: picked("9x300 float32"),
         lambda: picked("9x300 float16 backward"),
     ],

@@ -1,8 +1,9 @@
 """The nodes that one kernel computes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from tvmops.ir.expression import Expression
 from tvmops.ir.graph import Node, Value
 from tvmops.ir.problem import UNFUSED, Fusion
 from tvmops.runtime.routing import KernelCall
@@ -14,8 +15,8 @@ class Core(Node):
 
     #: By whether the images are channels-last. The first is the operator as the graph has it.
     calls: Mapping[bool, KernelCall]
-    #: The backward call, whose problem reads dy first. It knows arrays by the forward call's names.
-    gradient: KernelCall | None = None
+    #: Backward calls, by the epilogue that each allows for. They name arrays as the others do.
+    gradients: Mapping[Expression, KernelCall] = field(default_factory=dict)
     parts: Sequence[Node] = ()  # the graph's, if it spells the operator out and lacks this node
 
     @property

@@ -44,7 +44,7 @@ def _cross_entropy(pick: Pick) -> Core | None:
         inputs=[logits, labels],
         outputs=pick.outputs,
         calls={False: forward},
-        gradient=backward,
+        gradients={"y": backward},
         parts=[before, pick],
     )
 

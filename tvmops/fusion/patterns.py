@@ -137,9 +137,9 @@ def _around(
 
 def _differentiable(group: Group) -> Group:
     assert group.core
-    if not group.core.gradient or group.inlined or len(group.nodes) == 1:
+    if group.inlined or len(group.nodes) == 1:
         raise InputError("it is left to the hook")
-    call, gradient = gradients.with_gradient(group.call, group.core.gradient, len(group.inputs))
+    call, gradient = gradients.with_gradient(group.call, group.core.gradients, len(group.inputs))
     return replace(group, call=call, gradient=gradient)
 
 

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from tvmops.errors import InputError
 from tvmops.ir.formula import Element, Formula, Group, RowTensor, State, WithoutReduction
-from tvmops.ir.functions import Math, Value
+from tvmops.ir.functions import ACTIVATION_SLOPES, Math, Value
 from tvmops.ir.problem import Problem
 from tvmops.ir.reduction import Geometry, Reduction
 from tvmops.ir.tensor import Shape, spell_shape
-from tvmops.ops.normalisation import Welford
+from tvmops.ops.normalisation import KINK, Welford
 from tvmops.ops.operator import Shapes, Workload
 from tvmops.ops.options import ImageLayout, Options, check_layout, finite_number
 from tvmops.ops.reduction import ReductionOperator, checked_eps
@@ -229,17 +229,41 @@ class TrainingBackward(InferenceBackward):
         return at["mean"], at["rstd"]
 
 
-class _GradientFirst(TrainingBackward):
-    inputs = ("dy", "x")
+@dataclass(frozen=True)
+class _ActivatedBackward(TrainingBackward):
+    """It computes the activation's argument again, and so reads no more than the plain one."""
+
+    activation: str = "relu"
+
     is_derived = True
 
+    @property
+    def row_inputs(self) -> tuple[RowTensor, ...]:
+        return *super().row_inputs, *self._parameters("beta")
 
-def with_gradient_first(backward: Problem) -> Reduction:
-    """So that a prologue is of dy."""
+    def term(self, m: Math, at: Element) -> State:
+        return super().term(m, self._unwound(m, at))
+
+    def result(self, m: Math, at: Element, summary: State) -> Value:
+        return super().result(m, self._unwound(m, at), summary)
+
+    def is_unsure(self, m: Math, at: Element, dtype: str) -> Value:
+        return self.activation == "relu" and abs(self._argument(at)) < KINK
+
+    def _argument(self, at: Element) -> Value:
+        return (at["x"] - at["mean"]) * self._scale(at, at["rstd"]) + at["beta"]
+
+    def _unwound(self, m: Math, at: Element) -> Element:
+        slope = ACTIVATION_SLOPES[self.activation](m, m.keep(self._argument(at)))
+        return {**at, "dy": at["dy"] * slope}
+
+
+def through_activation(backward: Problem, activation: str) -> Reduction:
+    """The backward pass of training, with beta, where dy is of the activation's result."""
     assert isinstance(backward, Reduction)
     own = backward.formula
     assert isinstance(own, TrainingBackward)
-    return replace(backward, formula=_GradientFirst(own.affine, own.convention))
+    return replace(backward, formula=_ActivatedBackward(own.affine, own.convention, activation))
 
 
 def by_convention(workload: Workload, convention: Convention) -> Reduction:

@@ -6,7 +6,7 @@ from tvmops.ir.formula import Element, Formula, Group, SavedStatistics, State
 from tvmops.ir.functions import ACTIVATION_SLOPES, FUNCTIONS, Math, Value
 from tvmops.ir.reduction import Geometry
 
-_KINK = 1e-3  # nearer to relu's kink than this, rounding decides the slope
+KINK = 1e-3  # nearer to relu's kink than this, rounding decides the slope
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Backward(_Affine):
         return (abs(self._scale(at, at["dy"])) + 1) * reach * rstd
 
     def is_unsure(self, m: Math, at: Element, dtype: str) -> Value:
-        return self.activation == "relu" and abs(self._affine(at, self._normal(m, at))) < _KINK
+        return self.activation == "relu" and abs(self._affine(at, self._normal(m, at))) < KINK
 
     def _normal(self, m: Math, at: Element) -> Value:
         return (at["x"] - at["mean"]) * self._rstd(m, at)

@@ -200,7 +200,8 @@ def _save(problem: Reduction, forward: Reduction, inputs: Arrays, chunk: Chunk) 
     for name in done.row_results.keys() & {each.name for each in formula.row_inputs}:
         _view(problem, name, inputs[name], chunk)[...] = done.row_results[name]
     dy = _view(problem, "dy", inputs["dy"], chunk)
-    dy[np.broadcast_to(formula.is_unsure(done.m, done.at, problem.dtype), dy.shape)] = 0
+    is_unsure = formula.is_unsure(done.m, {**done.row_results, **done.at}, problem.dtype)
+    dy[np.broadcast_to(is_unsure, dy.shape)] = 0
 
 
 def _chunks(problem: Reduction) -> list[Chunk]:

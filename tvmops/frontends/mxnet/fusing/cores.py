@@ -10,6 +10,8 @@ from tvmops.frontends.mxnet.fusing.symbols import Operation, Type
 from tvmops.frontends.mxnet.lowering.contractions import IN_ONEDNN
 from tvmops.frontends.mxnet.lowering.replacement import Signature
 from tvmops.fusion.groups import Core
+from tvmops.ir.expression import Expression, apply
+from tvmops.ir.functions import ACTIVATION_SLOPES
 from tvmops.ir.graph import Node, Value
 from tvmops.ops import batchnorm
 from tvmops.ops.conv2d import CONV2D
@@ -97,5 +99,8 @@ def batch_norm(plain: Node, passes: Sequence[KernelCall], in_onednn: bool) -> Co
     if forward.workload.options.inference or not forward.workload.options.gamma:
         return None
     forward = forward._replace(obstacle=IN_ONEDNN * in_onednn)
-    gradient = backward._replace(variant=batchnorm.with_gradient_first(backward.problem))
-    return Core(**vars(plain), calls={False: forward}, gradient=gradient)
+    gradients: dict[Expression, KernelCall] = {"y": backward}
+    for name in ACTIVATION_SLOPES:
+        variant = batchnorm.through_activation(backward.problem, name)
+        gradients[apply(name, "y")] = backward._replace(variant=variant)
+    return Core(**vars(plain), calls={False: forward}, gradients=gradients)

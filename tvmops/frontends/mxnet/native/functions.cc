@@ -45,7 +45,16 @@ void RunUserGradient(const NodeAttrs& attrs, const OpContext&, const std::vector
   AsMxnetError([&] { CallOrThrow(NodeOf(attrs).route->function, arguments); });
 }
 
-// The backward route's arrays are the call's, its results, then dy.
+nnvm::NodeEntry ThroughRelu(const nnvm::ObjectPtr& forward, const nnvm::NodeEntry& dy) {
+  const nnvm::ObjectPtr node = nnvm::Node::Create();
+  node->attrs.op = Op::Get("_backward_relu");
+  node->attrs.name = forward->attrs.name + "_relu_backward";
+  node->inputs = {dy, nnvm::NodeEntry(forward, 0, 0)};
+  return {node, 0, 0};
+}
+
+// The backward route's arrays are the call's, its results, then dy. If it has no result for the
+// last input, the node is `relu(core + that)`.
 std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
                                       const std::vector<nnvm::NodeEntry>& heads) {
   const Node& own = NodeOf(forward->attrs);
@@ -53,11 +62,13 @@ std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
   // An executor derives a backward graph even for inference, and never runs it.
   if (!own.route->backward) return std::vector<nnvm::NodeEntry>(arrays, heads[0]);
   Node node{own.route->backward, {}, dy + 1};
+  const int computed = node.route->results.size();
+  const nnvm::NodeEntry head = computed < arrays ? ThroughRelu(forward, heads[0]) : heads[0];
   const nnvm::ObjectPtr backward = nnvm::Node::Create();
   for (int i = 0; i <= dy; ++i) {
     if (!Needs(*node.route, i, dy)) continue;
     node.inputs.push_back(i);
-    backward->inputs.push_back(i == dy       ? heads[0]
+    backward->inputs.push_back(i == dy       ? head
                                : i < arrays ? forward->inputs[i]
                                              : nnvm::NodeEntry(forward, i - arrays, 0));
   }
@@ -66,7 +77,8 @@ std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
   backward->attrs.parsed = std::move(node);
   backward->control_deps.push_back(forward);
   std::vector<nnvm::NodeEntry> gradients;
-  for (int i = 0; i < arrays; ++i) gradients.emplace_back(backward, i, 0);
+  for (int i = 0; i < computed; ++i) gradients.emplace_back(backward, i, 0);
+  gradients.resize(arrays, head);
   return gradients;
 }
 
