@@ -30,7 +30,7 @@ class Decision(NamedTuple):
 @dataclass
 class Plan:
     taken: list[Decision] = field(default_factory=list)
-    #: The first refusal of each node that no kernel computes.
+    #: The first refusal round each node that no group as large has taken.
     refused: dict[Node, Decision] = field(default_factory=dict)
     #: The framework's own nodes that are to run channels-last.
     channels_last: set[Node] = field(default_factory=set)
@@ -84,10 +84,11 @@ def _match(
                 found.taken.append(decision)
             elif not any(each in found.refused for each in group.nodes):
                 found.refused |= dict.fromkeys(group.nodes, decision)
+    sizes = {node: len(group.nodes) for group in found.groups for node in group.nodes}
     found.refused = {
         node: decision
         for node, decision in found.refused.items()
-        if node is decision.group.anchor and node not in matcher.fused
+        if node is decision.group.anchor and sizes.get(node, 0) < len(decision.group.nodes)
     }
     own = channels_last - matcher.fused
     found.channels_last = {each for each in own if target.compiler or not isinstance(each, Core)}

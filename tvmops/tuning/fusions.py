@@ -15,7 +15,7 @@ from tvmops.logs.records import UNDECODABLE, Settings
 from tvmops.ops.operator import Workload
 from tvmops.runtime import loading
 
-_DEFAULT_BUDGET = 100.0
+_DEFAULT_BUDGET = 90.0
 _DEFAULT_SECONDS_EACH = 15.0
 #: Of the time for searching, which is kept for a backward graph, another shape, or what takes the
 #: place of a fusion that lost.
