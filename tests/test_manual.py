@@ -5,6 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.support import run_script
+from tvmops import frontends
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,3 +29,15 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
         assert anchor in ["", *anchors], f"{name}#{anchor}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["mxnet", "torch"])
+def test_the_examples_of_compiling_run(framework):
+    if framework not in frontends.installed():
+        pytest.skip("it is not installed")
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "compile.md").read_text(), re.DOTALL)
+    (example,) = (each for each in examples if f"import {framework}" in each)
+    output, _ = run_script(example.replace("import tvmops\nimport mx", "import tvmops.mxnet\nimport mx"))
+    assert output.startswith("(4096, 128)\n")
+    assert re.search(r"epilogue=\w+\(y\) .* the kernel took", output)
