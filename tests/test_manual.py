@@ -36,8 +36,12 @@ def test_links_lead_somewhere(page):
 def test_the_examples_of_compiling_run(framework):
     if framework not in frontends.installed():
         pytest.skip("it is not installed")
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "compile.md").read_text(), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "compile.md").read_text(), re.DOTALL
+    )
     (example,) = (each for each in examples if f"import {framework}" in each)
-    output, _ = run_script(example.replace("import tvmops\nimport mx", "import tvmops.mxnet\nimport mx"))
+    output, _ = run_script(
+        example.replace("import tvmops\nimport mx", "import tvmops.mxnet\nimport mx")
+    )
     assert output.startswith("(4096, 128)\n")
     assert re.search(r"epilogue=\w+\(y\) .* the kernel took", output)

@@ -229,9 +229,30 @@ def test_mode_auto_fuses_only_what_the_logs_choose(front):
     assert fused_calls() == {DENSE: 1}
 
 
-def test_shapes_past_the_limit_run_unfused(front, monkeypatch):
+@pytest.mark.filterwarnings("ignore:tvmops cannot hybridize")
+def test_a_block_that_reads_shapes_is_right_for_each(front):
+    class Scaled(nn.HybridBlock):
+        if IS_LEGACY:
+
+            def hybrid_forward(self, _, x):
+                return x * 2 / x.shape[0]
+        else:
+
+            def forward(self, x):
+                return x * 2 / x.shape[0]
+
+    compiled = tvmops.compile(Scaled())
+    with tvmops.mode("tuned"):
+        for rows in (4, 8, 4):
+            assert (compiled(front.array(np.ones((rows, 3)))).asnumpy() == 2 / rows).all()
+    assert calls("tuned") == (0 if IS_LEGACY or front.device.kind == "cuda" else 3)
+
+
+@pytest.mark.parametrize("is_hybridized", [False, True])
+def test_shapes_past_the_limit_run_unfused(front, monkeypatch, is_hybridized):
     monkeypatch.setattr(gluon, "MOST_SHAPES", 2)
     net, _ = small_mlp(front)
+    net.hybridize(is_hybridized)
     compiled = tvmops.compile(net)
     with tvmops.mode("tuned"):
         for rows in (1, 2, 3, 1):

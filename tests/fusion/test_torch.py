@@ -228,6 +228,23 @@ def test_a_shape_that_loses_runs_in_pytorchs_operators(kind):
     assert (calls("tuned"), calls("fallback")) == (1, 1)
 
 
+def test_arrays_in_other_strides_are_read_rightly(kind):
+    net, _ = small_mlp(kind)
+    conv = nn.Conv2d(4, 8, 3).to(kind)
+
+    def run(wide, residual, images):
+        gapped, padded, transposed = wide[:8, ::2], wide[:8, 4:20], wide[:16, :8].t()
+        image = conv(images[:, 2:6]).relu()
+        dense = net(gapped), net(padded) + residual.t(), net(transposed)
+        return *dense, image.view(2, -1), image.as_strided((5, 5), (7, 2), 3) * 2
+
+    arrays = [torch.randn(each, device=kind) for each in [(16, 32), (32, 8), (2, 8, 8, 8)]]
+    with torch.no_grad(), tvmops.mode("tuned"):
+        for ours, theirs in zip(tvmops.compile(run)(*arrays), run(*arrays), strict=True):
+            assert_same(ours, theirs)
+    assert any(text.startswith("conv2d") for text in fused_calls())
+
+
 @pytest.mark.gpu
 def test_cuda_graphs_replay_the_kernels():
     torch.compiler.reset()

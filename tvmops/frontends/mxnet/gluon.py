@@ -7,9 +7,7 @@ mode, the patch or the logs have changed. The block's own graph stays as it is, 
 
 from __future__ import annotations
 
-import copy
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
 #: Each takes a pass to fuse, and a static one has its own memory. Later shapes run unfused.
 MOST_SHAPES = 16
 _DENSE_TYPES = mx.nd.NDArray, mx.np.ndarray
-_STATIC = {"static_alloc": True, "static_shape": True}
 
 #: For blocks that have none of their own.
 _shared_compilation: Compilation | None = None
@@ -36,7 +33,7 @@ class _Executors:
     """Takes the place of a block's `CachedOp`."""
 
     def __init__(self, block: Any) -> None:
-        self._own, self._symbol = block._cached_op, block._cached_graph[1]
+        self.own, self._symbol = block._cached_op, block._cached_graph[1]
         self._flags, self._is_data = dict(block._flags), [each[0] for each in block._cached_op_args]
         self._data = [position for position, is_data in enumerate(self._is_data) if is_data]
         self._compilation = vars(block).get(ATTRIBUTE) or _shared_compilation
@@ -48,7 +45,7 @@ class _Executors:
 
     def __call__(self, *arrays: Array, **options: Any) -> Any:
         if not (table.is_patched or self._compilation):
-            return self._monitored(self._own)(*arrays, **options)
+            return self._monitored(self.own)(*arrays, **options)
         if self._generation != table.generation():
             self._generation, self._unfused, self._fused = table.generation(), {}, {}
         mode = modes.current()
@@ -60,21 +57,20 @@ class _Executors:
         self._monitor = monitor
 
     def get_optimized_symbol(self) -> Any:
-        return self._own.get_optimized_symbol()
+        return self.own.get_optimized_symbol()
 
     def _unfused_for(self, mode: modes.Mode) -> Any:
         if table.is_patched and mode.number not in self._unfused:
             self._unfused[mode.number] = self._new_executor(self._symbol, range(len(self._is_data)))
-        return self._monitored(self._unfused[mode.number] if table.is_patched else self._own)
+        return self._monitored(self._unfused[mode.number] if table.is_patched else self.own)
 
     def _fused_for(self, arrays: Sequence[Array], mode: modes.Mode) -> Runner | None:
         signatures = [self._signature(arrays[position]) for position in self._data]
         autograd = mx.autograd.is_recording(), mx.autograd.is_training()
         key = mode.number, table.is_patched, *autograd, *signatures
         if key not in self._fused:
-            if len(self._fused) >= MOST_SHAPES or any(
-                type(each) not in _DENSE_TYPES for each in arrays
-            ):
+            is_dense = all(type(each) in _DENSE_TYPES for each in arrays)
+            if len(self._fused) >= MOST_SHAPES or not is_dense:
                 return None
             from tvmops.frontends.mxnet.fusing import executors
 
@@ -113,43 +109,9 @@ def fuse_every_block() -> None:
     _shared_compilation = Compilation()
 
 
-def compile_block(block: Any, compilation: Compilation) -> Any:
-    """A copy that shares the block's parameters. Each outermost hybrid block in it is one graph."""
-    hook = frontends.load("mxnet").hook
-    assert hook
-    hook.install()
-    own = copy.copy(block)
-    vars(own)[ATTRIBUTE] = compilation
-    if not isinstance(block, mx.gluon.HybridBlock):
-        _compile_children(own, compilation)
-        return own
-    # `hybridize` would reach the children too, which are the original's.
-    own._flags = list(block._flags if block._active else _STATIC.items())
-    own._active, own._partition_if_dynamic = True, getattr(block, "_partition_if_dynamic", True)
-    if block._backend:  # its graph has been partitioned, and may have new parameters
-        own._cached_op = getattr(block._cached_op, "_own", block._cached_op)
-    else:
-        own._clear_cached_op()
-    return own
-
-
-def _compile_children(block: Any, compilation: Compilation) -> None:
-    copies: dict[int, Any] = {}
-
-    def replaced(value: Any) -> Any:
-        if isinstance(value, mx.gluon.Block):
-            if id(value) not in copies:
-                copies[id(value)] = compile_block(value, compilation)
-            return copies[id(value)]
-        if isinstance(value, weakref.ref) and isinstance(value(), mx.gluon.Block):
-            return weakref.ref(replaced(value()))
-        if type(value) in (list, tuple):
-            return type(value)(map(replaced, value))
-        if isinstance(value, dict) and any(replaced(each) is not each for each in value.values()):
-            return type(value)((name, replaced(each)) for name, each in value.items())
-        return value
-
-    vars(block).update(replaced(vars(block)), _tvmops_children=copies)  # MXNet 2's are weak
+def own_executor(block: Any) -> Any:
+    executor = block._cached_op
+    return executor.own if isinstance(executor, _Executors) else executor
 
 
 def _with_subclasses(base: type) -> set[Any]:

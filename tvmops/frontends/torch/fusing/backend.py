@@ -1,6 +1,5 @@
 """The backend of torch.compile: Inductor, with the fusion pass before it."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -69,9 +68,7 @@ class Backend:
         **options: Any,
     ) -> Any:
         """A forward or a backward graph, of ATen's operators."""
-        if options.get("is_backward") and module.graph.find_nodes(
-            op="call_function", target=cores.CONVOLUTION_BACKWARD
-        ):
+        if options.get("is_backward") and _calls_of(module, cores.CONVOLUTION_BACKWARD):
             _follow_strides(module, inputs)
         groups: list[Group] = []
         with unset_fake_temporarily():
@@ -80,20 +77,9 @@ class Backend:
                 groups += self.compilation.plan(graph, inductor.target(device), mode).groups
         ours = [each for each in groups if not rewriting.is_left_to_the_hook(each)]
         rewriting.rewrite(module.graph, ours, mode)
-        for each in module.modules() if kept else ():
-            if isinstance(each, fx.GraphModule):
-                rewriting.decompose(each, kept)
-                each.recompile()
-        module.recompile()
+        rewriting.decompose(module, kept)
         options.pop("get_decomp_fn", None)  # its own table holds again, and only that can be cached
-        # Inductor picks the format by the convolutions that are left to it.
-        has_images = any(
-            each.channels_last and isinstance(each.call.workload.problem, Convolution)
-            for each in groups
-        )
-        with (
-            config.patch(force_layout_optimization=True) if has_images else contextlib.nullcontext()
-        ):
+        with config.patch(_format_options(groups)):
             compiled: Any = compile_fx.compile_fx_inner(module, inputs, **options)
         if len(ours) < len(groups):
             compiled.current_callable = _with_the_hook(compiled.current_callable, mode)
@@ -110,13 +96,20 @@ def _follow_strides(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
 def _devices(module: fx.GraphModule) -> list[torch.device]:
     """Those on which a kernel could serve something."""
     targets = [*cores.LOWERINGS, cores.CONVOLUTION_BACKWARD, torch.ops.aten.mean.dim]
-    nodes = (
-        node
-        for each in targets
-        for node in module.graph.find_nodes(op="call_function", target=each)
-    )
-    found = dict.fromkeys(cores.tensors_of(node)[0].meta["val"].device for node in nodes)
+    calls = (node for each in targets for node in _calls_of(module, each))
+    found = dict.fromkeys(cores.tensors_of(node)[0].meta["val"].device for node in calls)
     return [each for each in found if each.type in ("cpu", "cuda")]
+
+
+def _calls_of(module: fx.GraphModule, target: Any) -> list[fx.Node]:
+    return list(module.graph.find_nodes(op="call_function", target=target))
+
+
+def _format_options(groups: Sequence[Group]) -> dict[str, bool]:
+    """Inductor would pick the format by the convolutions that are left to it."""
+    problems = (each.call.workload.problem for each in groups if each.channels_last)
+    has_images = any(isinstance(each, Convolution) for each in problems)
+    return {"force_layout_optimization": True} if has_images else {}
 
 
 def _with_the_hook(run: Callable[[list[Any]], Any], mode: modes.Mode) -> Callable[[list[Any]], Any]:
@@ -137,9 +130,8 @@ def compile_model(model: Callable[..., Any], compilation: Compilation) -> Any:
 
 
 def shared_compilation(model: object) -> Compilation | None:
-    is_compiled = isinstance(model, torch._dynamo.OptimizedModule) or hasattr(
-        model, "_torchdynamo_orig_callable"
-    )
+    is_function = hasattr(model, "_torchdynamo_orig_callable")
+    is_compiled = is_function or isinstance(model, torch._dynamo.OptimizedModule)
     return FROM_LOGS.compilation if is_compiled else None
 
 
@@ -149,7 +141,5 @@ def in_place_of_inductor(
     """Not of its subclass that compiles ahead of time, whose code must run without tvmops."""
     if type(wrapper) is not _Inductor:
         return own(*arguments, **keywords)
-    module, inputs = arguments
-    return FROM_LOGS.compile(
-        module, inputs, wrapper.config | (keywords.get("config_patches") or {})
-    )
+    (module, inputs), patches = arguments, keywords.get("config_patches") or {}
+    return FROM_LOGS.compile(module, inputs, wrapper.config | patches)

@@ -68,8 +68,9 @@ def calls(node: fx.Node, device: torch.device, has_last_image: bool) -> dict[boo
     for is_last in formats:
         with contextlib.suppress(Declined, InputError, TvmopsError):
             arguments = _described(node, device, None if lowering.reads_strides else is_last)
-            ((call,),) = lowering.lower(*arguments).groups
-            if not call.workload.why_untunable:
+            lowered = lowering.lower(*arguments)
+            ((call,),) = lowered.groups
+            if not (lowered.copies or call.workload.why_untunable):
                 # A normalisation's variant is for the statistics, which nothing here reads.
                 found[is_last] = call if lowering.reads_strides else call._replace(variant=None)
     return found

@@ -52,12 +52,9 @@ def _constrain(node: fx.Node, *arguments: Any) -> tuple[tuple[Any, ...], dict[st
             order = ir.get_stride_order(traced.meta["val"].stride(), V.graph.sizevars.shape_env)
             return kernel.require_stride_order(tensor, order)
         # An order alone would let gaps through.
-        own = (
-            ir.NHWC_STRIDE_ORDER
-            if wanted == "channels_last"
-            else range(len(tensor.get_size()))[::-1]
-        )
-        strides = ir.FlexibleLayout.stride_ordered(tensor.get_size(), list(own))
+        shape = tensor.get_size()
+        order = ir.NHWC_STRIDE_ORDER if wanted == "channels_last" else range(len(shape))[::-1]
+        strides = ir.FlexibleLayout.stride_ordered(shape, list(order))
         return kernel.require_exact_strides(tensor, strides)
 
     traced: Any = node.args[0]

@@ -45,9 +45,13 @@ def decompose(module: fx.GraphModule, decompositions: Mapping[Any, Callable[...,
         match.replace_by_example(decompositions[match.nodes[0].target], arguments)
 
     patterns = pattern_matcher.PatternMatcherPass()
-    pattern = pattern_matcher.CallFunctionVarArgs(list(decompositions))
-    pattern_matcher.register_graph_pattern(pattern, pass_dict=patterns)(replace)
-    patterns.apply(module)
+    for target in decompositions:
+        pattern = pattern_matcher.CallFunctionVarArgs(target)
+        pattern_matcher.register_graph_pattern(pattern, pass_dict=patterns)(replace)
+    for each in module.modules():  # a branch of `cond` is a graph of its own
+        if isinstance(each, fx.GraphModule):
+            patterns.apply(each)
+            each.recompile()
 
 
 def _replace(graph: fx.Graph, group: Group, mode: modes.Mode) -> None:

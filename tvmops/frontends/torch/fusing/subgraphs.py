@@ -52,10 +52,8 @@ class Subgraph:
             return route
         mode = modes.FALLBACK if modes.current() is modes.FALLBACK else self._mode
         target = inductor.target(device)
-        (call, choice), router = (
-            target.decide(group.call, mode),
-            target.router(group.call.workload, mode),
-        )
+        call, choice = target.decide(group.call, mode)
+        router = target.router(call.workload, mode)
         arguments = [each for each in self._module.graph.nodes if each.op == "placeholder"]
         places = [arguments.index(each.source) for each in group.inputs]
         places += range(len(tensors), len(tensors) + len(group.outputs))
