@@ -105,7 +105,7 @@ def log_against_inductor(kind, text, speedup):
     dispatch.forget()
 
 
-@pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 24))])
+@pytest.mark.parametrize("seed", [1, 6, *slow(0, *range(2, 6), *range(7, 24))])
 def test_random_graphs_are_as_accurate_as_unfused_ones(kind, seed):
     program, dtype = programs.Program(seed), ["float32", "bfloat16", "float16"][seed % 3]
     values = [programs.images(seed), *program.parameters]
@@ -169,7 +169,8 @@ def test_training_gives_the_same_gradients_and_statistics(kind, autocast):
     assert net.batch.num_batches_tracked == 1
     ran = {text for text, paths in tvmops.stats().items() if paths["tuned"]}
     assert ran >= {each.workload for each in tvmops.explain(compiled)}
-    assert any(text.startswith("dot") and "epilogue" in text for text in ran)  # a backward one
+    # A backward one. Under autocast it ends in float32, which is not the kernel's dtype.
+    assert autocast or any(text.startswith("dot") and "epilogue" in text for text in ran)
     assert all("channels_last" in text for text in ran if text.startswith("conv2d"))
 
 

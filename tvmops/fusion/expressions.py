@@ -28,8 +28,11 @@ class Leaf(NamedTuple):
 
 
 class Expressions:
-    def __init__(self, taken: Container[Node], channels_last: bool) -> None:
-        self._taken, self._channels_last = taken, channels_last
+    def __init__(
+        self, taken: Container[Node], operands: Container[Value], channels_last: bool
+    ) -> None:
+        """The core's `operands` are in memory whatever else is fused."""
+        self._taken, self._operands, self._channels_last = taken, operands, channels_last
         self.leaves: dict[str, Leaf] = {}
         self.inlined: set[Node] = set()
 
@@ -51,7 +54,7 @@ class Expressions:
         """Some arrays are cheaper to compute in the kernel than in one of their own."""
         shape = (1,) * (len(domain) - len(shape)) + shape
         is_image, node = self._channels_last and depends_on_format(shape), value.producer
-        if node and depth and node not in self._taken:
+        if node and depth and node not in self._taken and value not in self._operands:
             is_whole = value.shape == shape == domain and _would_be_fused(node)
             if is_whole or _is_cheap(node, domain, is_image):
                 self.inlined.add(node)

@@ -102,7 +102,7 @@ class Matcher:
 def _around(
     core: Core, before: list[Node], after: list[Node], taken: Container[Node], channels_last: bool
 ) -> Group:
-    expressions, call = Expressions(taken, channels_last), core.calls[channels_last]
+    expressions, call = Expressions(taken, core.inputs, channels_last), core.calls[channels_last]
     nodes, inputs, fusion = [*before, *core.nodes, *after], list(core.inputs), UNFUSED
     outputs = [nodes[-1].result]
     if outputs[0].dtype != call.workload.dtype:
@@ -155,7 +155,7 @@ def _prologue(chain: list[Node], expressions: Expressions) -> tuple[Value, Expre
 
 def _alone(x: Value, chain: list[Node], taken: Container[Node], channels_last: bool) -> Group:
     """As the epilogue of a copy."""
-    expressions = Expressions(taken, channels_last)
+    expressions = Expressions(taken, [x], channels_last)
     fusion = Fusion(epilogue=as_logged(expressions.of(chain, {x: "y"}), "y"))
     leaves = _in_order_of_use(expressions, fusion)
     operations = sum(isinstance(each, Apply) for each in parts_of(fusion.epilogue))
