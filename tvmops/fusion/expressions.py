@@ -9,7 +9,7 @@ from tvmops.errors import InputError
 from tvmops.fusion import chains
 from tvmops.fusion.groups import Core
 from tvmops.fusion.simplify import simplified
-from tvmops.ir.expression import Expression, parts_of, substitute
+from tvmops.ir.expression import Expression, parts_of
 from tvmops.ir.graph import Node, Pointwise, Reshape, Value, depends_on_format
 from tvmops.ir.tensor import ITEM_BYTES, Shape
 from tvmops.ops import expression_text
@@ -122,8 +122,7 @@ def _is_plain(value: Value) -> bool:
 
 
 def _applied(node: Pointwise, operands: Sequence[Expression]) -> Expression:
-    named = {str(position): each for position, each in enumerate(operands)}
-    expression = substitute(node.expression, named)
+    expression = node.applied_to(operands)
     if sum(1 for _ in parts_of(expression)) > _MOST_PARTS:
         raise InputError("the expression is too long")
     return expression

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tvmops.fusion.groups import Core
 from tvmops.fusion.simplify import simplified
-from tvmops.ir.expression import Apply, Expression, apply, substitute
+from tvmops.ir.expression import Apply, Expression, apply
 from tvmops.ir.graph import Node, Pick, Pointwise, RowMean, Value
 from tvmops.ir.tensor import INTEGER_BYTES, ITEM_BYTES
 from tvmops.ops.cross_entropy import CROSS_ENTROPY, as_picked
@@ -90,5 +90,4 @@ def _as_core(x: Value, parts: list[Node], options: RmsNormOptions) -> Core | Non
 def _in_terms_of(node: Pointwise, known: dict[Value, Expression]) -> Expression | None:
     if not all(each in known for each in node.inputs):
         return None
-    named = {str(position): known[each] for position, each in enumerate(node.inputs)}
-    return substitute(node.expression, named)
+    return node.applied_to(known[each] for each in node.inputs)

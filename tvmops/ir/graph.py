@@ -1,11 +1,11 @@
 """A framework's graph, with what fusion needs to know of its operators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tvmops.ir.expression import Expression
+from tvmops.ir.expression import Expression, substitute
 from tvmops.ir.tensor import ITEM_BYTES, Shape
 
 #: Of an array's elements in memory.
@@ -82,6 +82,10 @@ class Pick(Node):
 class Pointwise(Node):
     expression: Expression  # which names each input by its position, as "0" or "1"
     shapes: Sequence[Shape]  # in which the inputs broadcast to the result
+
+    def applied_to(self, operands: Iterable[Expression]) -> Expression:
+        named = {str(position): each for position, each in enumerate(operands)}
+        return substitute(self.expression, named)
 
 
 class Graph:
