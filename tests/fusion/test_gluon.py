@@ -272,6 +272,31 @@ def test_the_hybrid_children_of_a_plain_block_are_fused(front):
     assert [each.workload for each in tvmops.explain(compiled)] == [DENSE]
 
 
+def test_a_sparse_result_stays_sparse():
+    x = mx.sym.var("x")
+    block = mx.gluon.SymbolBlock(mx.sym.cast_storage(x, "csr") * 2 * 3, [x])
+    with tvmops.mode("tuned"):
+        result = tvmops.compile(block)(mx.nd.ones((2, 4)))
+    assert result.stype == "csr"
+    assert (result.asnumpy() == 6).all()
+
+
+def test_a_block_with_a_loop_trains():
+    x, weight = mx.sym.var("x"), mx.sym.var("weight")
+    rows = mx.sym.FullyConnected(x, weight, num_hidden=4, no_bias=True)
+    looped, _ = mx.sym.contrib.foreach(
+        lambda row, state: (row * 2 + state[0], state), rows, [weight.sum(axis=0)]
+    )
+    compiled = tvmops.compile(mx.gluon.SymbolBlock(looped, [x, weight]))
+    arrays = mx.nd.ones((6, 4)), mx.nd.ones((4, 4))
+    arrays[1].attach_grad()
+    with tvmops.mode("tuned"), mx.autograd.record():
+        result = compiled(*arrays)
+    result.backward()
+    assert (result.asnumpy() == 12).all()
+    assert (arrays[1].grad.asnumpy() == 18).all()
+
+
 def test_a_wrong_shape_gets_mxnets_error(front):
     compiled = tvmops.compile(small_mlp(front)[0])
     with tvmops.mode("tuned"), pytest.raises(mx.MXNetError, match=r"(?i)shape"):

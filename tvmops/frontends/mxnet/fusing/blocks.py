@@ -11,6 +11,7 @@ from tvmops import frontends
 from tvmops.frontends.call import Array
 from tvmops.frontends.compiled import ATTRIBUTE
 from tvmops.frontends.mxnet import gluon
+from tvmops.frontends.mxnet.fusing.symbols import Symbol
 from tvmops.fusion.compilation import Compilation
 from tvmops.runtime import loading
 
@@ -59,6 +60,9 @@ class _Traces:
         except Exception as error:  # of the user's code, which meets symbols in place of arrays
             loading.warn_once(f"tvmops cannot hybridize {type(block).__name__}: {error}")
             return None
+        if Symbol.of(block._cached_graph[1]).has_control_flow:
+            block._flags = []  # MXNet 2's static executor does not record a loop
+            block._clear_cached_op()
         return block
 
 

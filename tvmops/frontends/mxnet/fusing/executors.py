@@ -28,6 +28,8 @@ def create(
 ) -> Runner | None:
     """None if the block's own would do the same."""
     symbol, mode = Symbol.of(original), modes.current()
+    if symbol.makes_sparse_arrays:
+        return None
     try:
         own = _fused(symbol, arrays, compilation, mode)
     except mx.MXNetError:  # the block's own executor will say what is wrong with the arrays

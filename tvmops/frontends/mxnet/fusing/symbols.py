@@ -83,6 +83,16 @@ class Symbol:
         """Those that are used, with repeats."""
         return [*self.heads, *(entry for each in self.operations for entry in each.inputs)]
 
+    @property
+    def has_control_flow(self) -> bool:
+        return any("subgraphs" in each.others for each in self.operations)
+
+    @property
+    def makes_sparse_arrays(self) -> bool:
+        """From dense ones. Python cannot infer which of its values are sparse."""
+        stypes = (each.get(name) for each in self.operations for name in ("stype", "forward_stype"))
+        return any(each in ("csr", "row_sparse") for each in stypes)
+
     def loaded(self, heads: Sequence[Entry] = ()) -> Any:
         """As MXNet's own, with other outputs if they are given."""
         numbers = {each: number for number, each in enumerate(self.operations)}
