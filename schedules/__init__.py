@@ -15,6 +15,7 @@ from tvmops.schedules.cuda.reduce.families import CudaSplitRows, CudaWholeRows
 from tvmops.schedules.elementwise import CpuElementwise, CudaElementwise
 from tvmops.schedules.family import AnyFamily, Candidate
 from tvmops.schedules.generic import GenericCpu, GenericCuda
+from tvmops.schedules.generic_attention import GenericCpuAttention, GenericCudaAttention
 from tvmops.schedules.generic_conv2d import GenericCpuConv2d, GenericCudaConv2d
 from tvmops.schedules.metaschedule import CpuMetaSchedule, CudaMetaSchedule
 
@@ -33,6 +34,8 @@ FAMILIES: list[AnyFamily] = [
     MmaGemm(),
     GenericCudaDot(),
     GenericCudaConv2d(),
+    GenericCpuAttention(),
+    GenericCudaAttention(),
     CpuWholeRows(),
     CpuSplitRows(),
     CpuElementwise(),

@@ -24,21 +24,33 @@ def build(write_body: Callable[[], None], kind: Kind) -> Any:
 
 
 def flat_arguments(
-    tensors: Sequence[TensorSpec], alignment: int, scalars: Sequence[str] = ()
+    tensors: Sequence[TensorSpec],
+    alignment: int,
+    scalars: Sequence[str] = (),
+    integers: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """Declare the function's arguments, and view each array as a vector."""
+    tensors = list(map(_as_launched, tensors))
     arrays = [
         T.match_buffer(T.arg(each.name, T.handle()), each.shape, each.dtype, align=alignment)
         for each in tensors
     ]
-    return {name: T.arg(name, T.float32()) for name in scalars} | {
+    named = {name: T.arg(name, T.float32()) for name in scalars}
+    for each in integers:
+        T.arg(each.name, each)
+    return named | {
         each.name: T.decl_buffer((each.size,), each.dtype, data=array.data, align=alignment)
         for each, array in zip(tensors, arrays, strict=True)
     }
 
 
+def _as_launched(tensor: TensorSpec) -> TensorSpec:
+    shape = (symbol(f"{tensor.name}_span"),) if tensor.strides else tensor.shape
+    return TensorSpec(tensor.name, shape, "uint8" if tensor.dtype == "bool" else tensor.dtype)
+
+
 def symbol(name: str) -> Any:
-    """A size or a stride, which the shape of an argument gives."""
+    """A size or a stride, which an argument or its shape gives."""
     return T.Var(name, "int64")
 
 
@@ -51,6 +63,11 @@ def variable(value: Any) -> Any:
     cell = T.alloc_buffer((lanes,), dtype, scope=_register_scope.get())[consecutive(0, lanes)]
     assign(cell, value)
     return cell
+
+
+def private_array(size: int) -> Any:
+    """Of float32 values, for one thread."""
+    return T.alloc_buffer((size,), "float32", scope=_register_scope.get())
 
 
 def assign(variable: Any, value: Any) -> None:

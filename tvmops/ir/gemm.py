@@ -116,6 +116,10 @@ class Gemm(Contraction):
         return self.sizes
 
     @property
+    def integers(self) -> tuple[Any, ...]:
+        return (self.sizes.k, *self.strides[0], *self.strides[1]) if self.strides else ()
+
+    @property
     def runs(self) -> Shape:
         _, m, n, k = self.sizes
         return self.a(m, k)[-1], self.b(k, n)[-1], n

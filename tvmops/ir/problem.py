@@ -68,7 +68,7 @@ UNFUSED = Fusion()
 
 @dataclass(frozen=True, kw_only=True)
 class Problem(ABC):
-    """A kernel takes its inputs, its outputs, its family's workspaces, then its scalars."""
+    """A kernel takes its inputs, its outputs, its family's workspaces, its scalars and integers."""
 
     dtype: str  # of the core's operands and of the results
     fusion: Fusion = UNFUSED
@@ -109,6 +109,11 @@ class Problem(ABC):
     def unsized(self) -> Self:
         """Equal for problems that differ only in their sizes and scalars."""
         return replace(self.symbolic(str), scalars=())
+
+    @property
+    def integers(self) -> tuple[Any, ...]:
+        """The sizes and strides that a kernel cannot learn from the shapes of its arrays."""
+        return ()
 
     @property
     def runs(self) -> Shape:

@@ -10,10 +10,10 @@ ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 #: Those that labels may have.
 INTEGER_BYTES = {"int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1}
-_ALL_BYTES = ITEM_BYTES | INTEGER_BYTES | {"float64": 8}
+_ALL_BYTES = ITEM_BYTES | INTEGER_BYTES | {"float64": 8, "bool": 1}
 
 #: That a launch can describe. They are mirrored in runtime/native/launch.h.
-MOST_AXES, MOST_TENSORS = 5, 16
+MOST_AXES, MOST_TENSORS, MOST_INTEGERS = 5, 16, 48
 
 
 class TensorSpec(NamedTuple):
@@ -44,6 +44,22 @@ class TensorSpec(NamedTuple):
 
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def axis_order(shape: Shape, strides: Shape) -> list[int]:
+    """From the outermost in memory. If an axis broadcasts, it is that of a contiguous array."""
+    long = [axis for axis, size in enumerate(shape[:-1]) if size > 1]
+    if not all(strides[axis] for axis in long):
+        return list(range(len(shape)))
+    by_stride = iter(sorted(long, key=lambda axis: -strides[axis]))
+    return [next(by_stride) if axis in long else axis for axis in range(len(shape))]
+
+
+def dense_strides_like(shape: Shape, strides: Shape) -> Shape:
+    """With no gaps, and with the last axis innermost."""
+    order = axis_order(shape, strides)
+    dense = contiguous_strides(tuple(shape[axis] for axis in order))
+    return tuple(dense[order.index(axis)] for axis in range(len(shape)))
 
 
 def spell_shape(shape: Shape) -> str:

@@ -1,6 +1,7 @@
 """The operators, by name."""
 
 from tvmops.ops.addmm import ADDMM
+from tvmops.ops.attention import ATTENTION
 from tvmops.ops.batch_dot import BATCH_DOT
 from tvmops.ops.batchnorm import BATCHNORM
 from tvmops.ops.conv2d import CONV2D
@@ -27,6 +28,7 @@ BUILT_IN: dict[str, Operator] = {
         CONV2D,
         CONV2D_DGRAD,
         CONV2D_WGRAD,
+        ATTENTION,
         SOFTMAX,
         LOG_SOFTMAX,
         LAYERNORM,

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tvmops.errors import InputError
+from tvmops.ir.attention import Attention
 from tvmops.ir.elementwise import Elementwise
 from tvmops.ir.expression import names_in, substitute, written_out
 from tvmops.ir.gemm import Contraction
@@ -116,6 +117,8 @@ def _check(core: Operator, fusion: Fusion) -> None:
     has_prologue = fusion.prologue != UNFUSED.prologue
     if core.is_custom:
         raise InputError(f"{core.name} is a user's operator, which takes no prologue or epilogue")
+    if core.problem_type is Attention:
+        raise InputError(f"{core.name} takes no prologue or epilogue")
     if has_prologue and issubclass(core.problem_type, Contraction):
         raise InputError(f"{core.name} takes an epilogue, but no prologue")
     if fusion.returns_prologue and not has_prologue:

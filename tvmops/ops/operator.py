@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +28,7 @@ class Operator(ABC):
     constants: tuple[str, ...] = ()  # its last arrays, if they have no gradient
     options_type: type[Options]
     problem_type: type[Problem]
-    #: How many of the first two operands have strides that can change those of the result.
+    #: How many of the first operands have strides that can change the result's, or the kernel's.
     follows_strides = 1
     is_custom = False  # whether a user defined it
     has_function = True  # if not, only a framework's backward pass asks for it
@@ -50,8 +50,28 @@ class Operator(ABC):
         """Of a canonical call. None if no kernel can compute it."""
 
     def scalars(self, options: Any) -> tuple[float, ...]:
-        """The options that a kernel takes at run time, and that `canonical` therefore drops."""
+        """The options that a kernel takes at run time, and that `canonical` therefore drops.
+
+        Empty leaves a problem with its own.
+        """
         return ()
+
+    def with_dtypes(self, options: Any, dtypes: Mapping[str, str]) -> Options:
+        """The options with what the dtypes of a call's arrays say."""
+        unchanged: Options = options
+        return unchanged
+
+    def own_dtypes(self, options: Any) -> dict[str, str]:
+        """Of the arrays that need not have the first one's."""
+        return {}
+
+    def viewed(self, shapes: Shapes, strides: Sequence[Shape], dtype: str) -> Shapes | None:
+        """The shapes of a call's workload, if kernels take its arrays in these strides."""
+        return None
+
+    def on_views(self, workload: "Workload", strides: Sequence[Shape]) -> Problem:
+        """The workload's problem for such a call."""
+        raise NotImplementedError
 
     def keeps_channels_last(self, shapes: Shapes, options: Any) -> bool:
         """Whether an operand in that format gives a result in it."""
@@ -137,7 +157,7 @@ class Workload:
     def called_with(self, options: Options | None, variant: Problem | None = None) -> Problem:
         """Its problem, or another form of that, with a call's scalars."""
         problem = variant or self.problem
-        scalars = self.operator.scalars(options) if options else problem.scalars
+        scalars = (options and self.operator.scalars(options)) or problem.scalars
         return problem if scalars == problem.scalars else replace(problem, scalars=scalars)
 
     @property

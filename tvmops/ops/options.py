@@ -15,11 +15,15 @@ from tvmops.ir.functions import ACTIVATION_SLOPES
 from tvmops.ir.tensor import Shape, spell_shape
 
 Axes = int | tuple[int, ...] | None
+Sizes = tuple[int, ...] | None
 Pair = int | tuple[int, int]  # down an image, then across it
 ImageLayout = Literal["NCHW", "NHWC"]
 
 #: The options that no caller passes.
-READ_FROM_ARRAYS = "channels_last", "float32_parameters", "label_dtype", "backward"
+READ_FROM_ARRAYS = (
+    *("channels_last", "float32_parameters", "label_dtype"),
+    *("mask_shape", "mask_dtype", "backward"),
+)
 
 _INTEGER = "[-+]?[0-9]{1,18}"
 
@@ -74,6 +78,13 @@ def _read_axes(text: str) -> tuple[int, ...] | None:
     return tuple(map(int, axes))
 
 
+def _read_sizes(text: str) -> tuple[int, ...]:
+    sizes = re.split("[,x]", text.strip("()[]"))
+    if not all(re.fullmatch("[0-9]{1,18}", size) for size in sizes):
+        raise ValueError("a shape such as 8x1x1x512")
+    return tuple(map(int, sizes))
+
+
 def _read_pair(text: str) -> int | tuple[int, ...]:
     values = re.split("[,x]", text.strip("()[]"))
     if len(values) > 2 or not all(re.fullmatch(_INTEGER, value) for value in values):
@@ -99,6 +110,7 @@ READERS: dict[object, Callable[[str], Any]] = {
     str: str,
     str | None: _read_word,
     Axes: _read_axes,
+    Sizes: _read_sizes,
     Pair: _read_pair,
     ImageLayout: str.upper,
 }

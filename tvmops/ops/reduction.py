@@ -33,14 +33,12 @@ class ReductionOperator(Operator):
         return None
 
     def with_dtypes(self, options: Any, dtypes: Mapping[str, str]) -> Options:
-        """The options with what the dtypes of a call's arrays say."""
         first, *parameters = (dtypes[name] for name in self.given(options))
         is_mixed = first in ("float16", "bfloat16") and set(parameters) == {"float32"}
         stored: Options = replace(options, float32_parameters=True) if is_mixed else options
         return stored
 
     def own_dtypes(self, options: Any) -> dict[str, str]:
-        """Of the arrays that need not have the first one's."""
         is_mixed = getattr(options, "float32_parameters", False)
         return dict.fromkeys(self.given(options)[1:], "float32") if is_mixed else {}
 

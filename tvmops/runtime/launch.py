@@ -8,13 +8,14 @@ import struct
 from tvmops.compiler import binaries, toolchain
 from tvmops.errors import TvmopsError
 from tvmops.ir.problem import Problem
-from tvmops.ir.tensor import INTEGER_BYTES, MOST_AXES, MOST_TENSORS, TensorSpec
+from tvmops.ir.tensor import INTEGER_BYTES, MOST_AXES, MOST_INTEGERS, MOST_TENSORS, TensorSpec
 from tvmops.runtime import native_runtime
 from tvmops.schedules.family import Candidate
 
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
 _DLPACK_DTYPES = {"float64": (2, 64), "float32": (2, 32), "float16": (2, 16), "bfloat16": (4, 16)}
 _DLPACK_DTYPES |= {name: (int("u" in name), 8 * size) for name, size in INTEGER_BYTES.items()}
+_DLPACK_DTYPES["bool"] = _DLPACK_DTYPES["uint8"]  # as kernels declare it
 
 
 # These two mirror native/launch.h.
@@ -38,7 +39,9 @@ class _Launch(ctypes.Structure):
         ("inputs", ctypes.c_int32),
         ("count", ctypes.c_int32),
         ("scalar_count", ctypes.c_int32),
+        ("integer_count", ctypes.c_int32),
         ("scalars", ctypes.c_double * 2),
+        ("integers", ctypes.c_int64 * MOST_INTEGERS),
         ("operands", _Operand * MOST_TENSORS),
     )
 
@@ -65,7 +68,9 @@ class Launch:
             len(self.inputs),
             len(operands),
             len(scalars),
+            len(problem.integers),
             scalars,
+            problem.integers,
             tuple(map(_described, operands)),
         )
         self.pointer = ctypes.c_void_p(ctypes.addressof(self._native))

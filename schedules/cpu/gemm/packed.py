@@ -10,7 +10,6 @@ from tvmops.ir.gemm import Contraction, GemmSizes
 from tvmops.ir.tensor import TensorSpec
 from tvmops.schedules.family import Family
 from tvmops.schedules.implicit_gemm import ImplicitGemm
-from tvmops.schedules.strided_operands import layout_workspaces
 
 _MANY = 32  # GEMMs, which occupy most teams of threads
 _MOST_PHASES = 1024
@@ -70,7 +69,7 @@ class PackedGemm(Family[Contraction, Contraction, Config]):
     def workspaces(
         self, config: Config, variant: Contraction, problem: Contraction
     ) -> tuple[TensorSpec, ...]:
-        return *partial_accumulators(problem), *layout_workspaces(problem)
+        return partial_accumulators(problem)
 
     def features(
         self, config: Config, variant: Contraction, problem: Contraction, device: Device

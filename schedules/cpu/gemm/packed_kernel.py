@@ -32,7 +32,6 @@ from tvmops.schedules.script import (
     variable,
     when,
 )
-from tvmops.schedules.strided_operands import kernel_arguments
 
 WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
 K_UNROLL = 8
@@ -43,8 +42,8 @@ LINE = 16  # float32 values in a cache line
 def packed_gemm(config: Config, variant: Contraction, lanes: int) -> Any:
     def body() -> None:
         problem = variant.symbolic(script.symbol)
-        arguments = kernel_arguments(problem, partial_accumulators(problem), script.symbol)
-        arrays = script.flat_arguments(arguments, ITEM_BYTES[problem.dtype])
+        arguments = *problem.arguments, *partial_accumulators(problem)
+        arrays = script.flat_arguments(arguments, ITEM_BYTES[problem.dtype], (), problem.integers)
         gemm, columns = task_sizes(problem), config.vectors * lanes
         work = T.max(gemm.m, config.rows) * steps(gemm.n, columns) * columns * gemm.k
         tasks = divide(work * gemm.batch if config.apart else work, WORK_PER_TASK)

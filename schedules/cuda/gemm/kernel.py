@@ -28,7 +28,6 @@ from tvmops.schedules.epilogue_inputs import epilogue_inputs, hoisted_inputs
 from tvmops.schedules.hoisting import hoist
 from tvmops.schedules.implicit_gemm import Operand, Result
 from tvmops.schedules.script import narrow, steps, unravel, variable
-from tvmops.schedules.strided_operands import kernel_arguments
 
 
 class TileScheduler(NamedTuple):
@@ -50,8 +49,8 @@ class GemmKernel:
         pitches = {each.name: script.symbol(f"{each.name}_pitch") for each in (gemm.a, gemm.b)}
         splits = script.symbol("splits") if variant.is_wgrad else config.split
         workspaces = variant.workspaces(problem, config, lambda each: pitches[each.name], splits)
-        arguments = kernel_arguments(problem, workspaces, script.symbol)
-        arrays = script.flat_arguments(arguments, 16)
+        arguments = *problem.arguments, *workspaces
+        arrays = script.flat_arguments(arguments, 16, integers=problem.integers)
 
         self._copies: list[Staging] = []
         self.a, self.b = (

@@ -24,7 +24,6 @@ from tvmops.schedules.cuda.gemm.variant import (
 )
 from tvmops.schedules.family import Family
 from tvmops.schedules.implicit_gemm import Operand
-from tvmops.schedules.strided_operands import layout_workspaces
 
 SPLITS = (1, 2, 4, 8, 16)
 WAVES = (1, 2)
@@ -88,8 +87,8 @@ class TensorCoreFamily(Family[Contraction, Variant, Config]):
     def workspaces(
         self, config: Config, variant: Variant, problem: Contraction
     ) -> tuple[TensorSpec, ...]:
-        own = variant.workspaces(problem, config, _pitch, count_splits(config, variant, problem))
-        return *own, *layout_workspaces(problem)
+        splits = count_splits(config, variant, problem)
+        return tuple(variant.workspaces(problem, config, _pitch, splits))
 
     def features(
         self, config: Config, variant: Variant, problem: Contraction, device: Device

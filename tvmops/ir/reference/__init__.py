@@ -3,12 +3,13 @@
 import numpy as np
 
 from tvmops.errors import TvmopsError
+from tvmops.ir.attention import Attention
 from tvmops.ir.convolution import Convolution, DataGradient, WeightGradient
 from tvmops.ir.elementwise import Elementwise
 from tvmops.ir.gemm import Gemm
 from tvmops.ir.problem import UNFUSED, Opaque, Problem
 from tvmops.ir.reduction import Reduction
-from tvmops.ir.reference import convolution, elementwise, gemm, reduction
+from tvmops.ir.reference import attention, convolution, elementwise, gemm, reduction
 from tvmops.ir.reference.sampling import Example
 
 
@@ -28,6 +29,8 @@ def _example(problem: Problem) -> Example:
             return convolution.example(problem)
         case WeightGradient():
             return convolution.wgrad_example(problem)
+        case Attention():
+            return attention.example(problem)
         case Reduction():
             return reduction.example(problem)
         case Elementwise():

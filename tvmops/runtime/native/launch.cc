@@ -100,7 +100,7 @@ int CallGlobal(const char* name, TVMFFIAny* arguments, int count, TVMFFIAny* res
 int Call(const Launch& launch, void* const* addresses) {
   const DLDevice device{static_cast<DLDeviceType>(launch.device_type), launch.device_id};
   DLTensor tensors[kMaxOperands];
-  TVMFFIAny arguments[kMaxOperands + kMaxScalars], result{};
+  TVMFFIAny arguments[kMaxOperands + kMaxScalars + kMaxIntegers], result{};
   for (int i = 0; i < launch.count; ++i) {
     const Operand& operand = launch.operands[i];
     auto* shape = const_cast<int64_t*>(operand.shape);
@@ -112,6 +112,10 @@ int Call(const Launch& launch, void* const* addresses) {
   for (int i = 0; i < launch.scalar_count; ++i) {
     arguments[count] = Argument(kTVMFFIFloat, nullptr);
     arguments[count++].v_float64 = launch.scalars[i];
+  }
+  for (int i = 0; i < launch.integer_count; ++i) {
+    arguments[count] = Argument(kTVMFFIInt, nullptr);
+    arguments[count++].v_int64 = launch.integers[i];
   }
   return TVMFFIFunctionCall(launch.kernel->function, arguments, count, &result);
 }

@@ -8,6 +8,7 @@ namespace tvmops {
 
 constexpr int kMaxOperands = 16;
 constexpr int kMaxScalars = 2;
+constexpr int kMaxIntegers = 48;
 constexpr int kMaxRank = 5;
 
 constexpr int kCpu = 1, kGpu = 2;  // as DLPack and MXNet both number them
@@ -30,8 +31,9 @@ struct Launch {
   int32_t alignment;
   int32_t inputs;
   int32_t count;  // the inputs, then the outputs and the workspaces
-  int32_t scalar_count;
+  int32_t scalar_count, integer_count;
   double scalars[kMaxScalars];
+  int64_t integers[kMaxIntegers];
   Operand operands[kMaxOperands];
 };
 
