@@ -2,6 +2,7 @@
 
 from tvmops.device import Device
 from tvmops.ir.problem import Opaque, Problem
+from tvmops.schedules.cpu.attention.families import DecodeAttention, TiledAttention
 from tvmops.schedules.cpu.gemm.depthwise import CpuDepthwise
 from tvmops.schedules.cpu.gemm.generic import GenericCpuDot
 from tvmops.schedules.cpu.gemm.packed import PackedGemm
@@ -34,6 +35,8 @@ FAMILIES: list[AnyFamily] = [
     MmaGemm(),
     GenericCudaDot(),
     GenericCudaConv2d(),
+    DecodeAttention(),
+    TiledAttention(),
     GenericCpuAttention(),
     GenericCudaAttention(),
     CpuWholeRows(),

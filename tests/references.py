@@ -45,6 +45,25 @@ def softmax(x, axis=-1, temperature=None):
     return weights / weights.sum(axis, keepdims=True)
 
 
+def attention(q, k, v, dy=None, *, mask=None, causal=False, scale=None):
+    """A list of the result, and with a dy of the three gradients too."""
+    scale, group = q.shape[-1] ** -0.5 if scale is None else scale, q.shape[1] // k.shape[1]
+    k, v = k.repeat(group, 1), v.repeat(group, 1)
+    scores = scale * q @ k.swapaxes(2, 3)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if causal:
+        scores = np.where(np.tri(*scores.shape[2:]), scores, -np.inf)
+    is_masked = np.isinf(scores).all(-1, keepdims=True)
+    p = softmax(np.where(is_masked, 0, scores)) * ~is_masked
+    if dy is None:
+        return [p @ v]
+    dp = dy @ v.swapaxes(2, 3)
+    ds = scale * p * (dp - (p * dp).sum(-1, keepdims=True))
+    by_head = ds.swapaxes(2, 3) @ q, p.swapaxes(2, 3) @ dy
+    return [p @ v, ds @ k, *(x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in by_head)]
+
+
 def log_softmax(x, axis=-1, temperature=None):
     shifted = (x - x.max(axis, keepdims=True)) / (temperature or 1)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))

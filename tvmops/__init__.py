@@ -5,6 +5,7 @@ The names below, `tvmops.mxnet` and the command line are public. Every other mod
 
 from tvmops.api import (
     add,
+    attention,
     batch_dot,
     compile,
     conv2d,
@@ -29,6 +30,7 @@ from tvmops.api import (
 
 __all__ = [
     "add",
+    "attention",
     "batch_dot",
     "compile",
     "conv2d",

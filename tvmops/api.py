@@ -11,6 +11,7 @@ from tvmops.frontends.affine import those_given
 from tvmops.frontends.describing import describe_call
 from tvmops.frontends.patch import Patch
 from tvmops.ops.addmm import ADDMM
+from tvmops.ops.attention import ATTENTION
 from tvmops.ops.batch_dot import BATCH_DOT
 from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.cross_entropy import CROSS_ENTROPY
@@ -89,6 +90,21 @@ def conv2d(
         pairs = tuple(tuple(each) if isinstance(each, list) else each for each in pairs)
     options = *pairs, groups, layout, bias is not None, activation
     result: A = dispatch.run(CONV2D, arrays, options)
+    return result
+
+
+@functions.of(ATTENTION)
+def attention(
+    q: A, k: A, v: A, *, mask: A | None = None, causal: bool = False, scale: float | None = None
+) -> A:
+    """`softmax(scale * q @ k.T + mask) @ v`, on arrays of (batch, heads, length, width).
+
+    `scale` is by default `width ** -0.5`. Neighbouring heads of q share a head of k and v if those
+    have fewer. A boolean mask is true where a query sees a key, and with `causal` query i sees no
+    key after key i. A query that sees none gets zeros.
+    """
+    arrays = (q, k, v) if mask is None else (q, k, v, mask)
+    result: A = dispatch.run(ATTENTION, arrays, (mask is not None, causal, scale))
     return result
 
 

@@ -24,6 +24,7 @@ OPERATORS = [
     *("nn.functional.group_norm", "nn.functional.conv2d", "log_softmax", "nn.functional.rms_norm"),
     *("nn.functional.batch_norm", "native_batch_norm", "_native_batch_norm_legit", "sum", "mean"),
     *("_batch_norm_with_update", "nn.functional.instance_norm"),
+    "nn.functional.scaled_dot_product_attention",
 ]
 MODULES = [
     "Linear",

@@ -1,4 +1,4 @@
-"""The tuner can time the reductions that have no public function, or operands with no gradient."""
+"""The tuner can time the operators that have no public function, or operands with no gradient."""
 
 import pytest
 
@@ -16,6 +16,8 @@ from tvmops.tuning import framework_benchmark
         "batchnorm 4x8x6x6 float32 inference backward",
         "cross_entropy 5x67 float32 backward",
         "mean 4x8x30 float32 axis=0,2",
+        "attention 2x4x19x16 2x2x37x16 2x2x37x16 float32 mask causal backward",
+        "attention 1x2x9x16 1x2x37x16 1x2x37x16 float32 mask mask_dtype=float32 backward",
     ],
 )
 def test_a_kernel_is_compared_with_the_frameworks_own_operator(front, text):

@@ -54,6 +54,10 @@ class ArrayAdapter(ABC):
     def order(self, array: Array) -> Order:
         return "contiguous"
 
+    def element_strides(self, arrays: Arrays) -> tuple[Shape, ...]:
+        """Empty if kernels take only its contiguous arrays."""
+        return ()
+
     def result_shape(self, array: Array, shape: Shape) -> Shape:
         """The framework's shape for a result of this shape, which differs only for scalars."""
         return shape

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvmops.ir.elementwise import Elementwise
 from tvmops.ir.graph import Order
+from tvmops.ir.problem import Problem
 from tvmops.ir.tensor import Shape
 from tvmops.ops.operator import Operator, Workload
 
@@ -33,6 +34,7 @@ class Call:
     kind: str = ""
     index: int = 0
     order: Order = "contiguous"  # of the leading arrays' elements in memory
+    strides: tuple[Shape, ...] = ()  # of each array, if kernels take them as they lie
 
     @staticmethod
     def of(workload: Workload, kind: str) -> "Call":
@@ -49,6 +51,11 @@ class Call:
     def names(self) -> tuple[str, ...]:
         """Of the call's arrays."""
         return self.operator.given(self.options)
+
+    def problem(self, workload: Workload) -> Problem:
+        """Of one of its passes, with its scalars and its strides."""
+        on_views = self.operator.on_views(workload, self.strides) if self.strides else None
+        return workload.called_with(self.options, on_views)
 
     @property
     def is_elementwise(self) -> bool:

@@ -14,7 +14,6 @@ from tvmops.ir.tensor import spell_shape
 from tvmops.ops.fused import FusedOperator
 from tvmops.ops.operator import Operator
 from tvmops.ops.options import Options
-from tvmops.ops.reduction import ReductionOperator
 
 
 def describe_call(
@@ -55,11 +54,15 @@ def describe_call(
         order = "other"
     stored = replace(stored, channels_last=True) if order == "channels_last" else stored
     workload = operator.workload(shapes, dtype, stored)
+    strides = framework.arrays.element_strides(arrays) if operator.takes_views else ()
+    if viewed := strides and operator.viewed(shapes, strides, dtype):
+        workload = operator.workload(viewed, dtype, stored)
     result = framework.arrays.result_shape(arrays[0], operator.result_shape(shapes, options))
     if out is not None and described[-1].shape != result:
         given = spell_shape(described[-1].shape)
         raise InputError(f"out is {given}, but the result is {spell_shape(result)}")
-    return framework, Call(*known, workload, shapes, result, dtype, kind, index, order)
+    layout = order, strides if viewed else ()
+    return framework, Call(*known, workload, shapes, result, dtype, kind, index, *layout)
 
 
 def _read_dtypes(
@@ -70,9 +73,8 @@ def _read_dtypes(
     if isinstance(operator, FusedOperator):
         own = {each.name: each.dtype for each in operator.fusion.inputs}
         operator = operator.core
-    if isinstance(operator, ReductionOperator):
-        options = operator.with_dtypes(options, dtypes)
-        own |= operator.own_dtypes(options)
+    options = operator.with_dtypes(options, dtypes)
+    own |= operator.own_dtypes(options)
     for name, dtype in own.items():
         if dtypes[name] != dtype:
             raise TypeError(f"{name} must be {dtype}, not {dtypes[name]}")

@@ -79,8 +79,8 @@ def key_of(operator: Operator, arrays: Arrays, options: tuple[Any, ...], out: Ar
     else:
         signs = tuple(map(sign, arrays))
     strides = operator.follows_strides and adapter.strides(first)
-    if operator.follows_strides == 2:
-        strides = strides, adapter.strides(arrays[1])
+    if operator.follows_strides > 1:
+        strides = strides, *map(adapter.strides, arrays[1 : operator.follows_strides])
     return operator, options, _thread.mode, signs, strides, out is None or sign(out)
 
 

@@ -37,7 +37,7 @@ def for_inference(
     first: Array,
 ) -> Loaded:
     assert call.workload
-    launch = router.load(kernel, call.workload.called_with(call.options))
+    launch = router.load(kernel, call.problem(call.workload))
     if call.workload.fusion.returns_prologue:
         return _with_prologue(framework, call, launch)
     call = _with_result_shape(call)
@@ -84,7 +84,7 @@ def for_training(
 
     # The framework's own operator records the call, and the kernel then writes over its result.
     forward = policy.partner(workload, router.device, router.caller, router.mode)
-    launch = router.load(forward, workload.called_with(call.options))
+    launch = router.load(forward, call.problem(workload))
     launcher, own = framework.launcher(call, launch), table.unpatched(framework.native(call))
 
     def run(*arrays: Array) -> Array:
@@ -122,8 +122,8 @@ def _with_backward_kernel(
     assert call.workload
     workload = call.workload
     partner = policy.partner(workload, router.device, router.caller, router.mode)
-    forward = router.load(partner, workload.called_with(call.options))
-    launch = router.load(kernel, workload.backward().called_with(call.options))
+    forward = router.load(partner, call.problem(workload))
+    launch = router.load(kernel, call.problem(workload.backward()))
     route = _forward(hook, call, forward, counter, first, len(forward.outputs))
 
     names = [*call.names, *(each.name for each in forward.outputs), "dy"]
@@ -132,13 +132,28 @@ def _with_backward_kernel(
     choice = Choice(kernel, "its forward pass ran tuned")
     backward = table.Route()
     backward.add_step(launch, arrays, router.counter(str(workload.backward()), choice, None))
-    backward.add_result(hook.result_layout(replace(call, result_shape=call.shapes[0]), first))
-    for shape, operand in zip(call.shapes[1:], forward.inputs[1:], strict=True):
-        backward.add_result(hook.layout(shape, operand.dtype))
+    layouts = _layouts(hook, call, forward, first)
+    for name, layout in zip(call.names, layouts, strict=True):
+        if f"d{name}" in (each.name for each in launch.outputs):
+            backward.add_result(layout.dense() if call.strides else layout)
+    # dy comes in any layout, and so may what a hook on saved tensors has stored and restored.
+    result = hook.result_layout(call, first)
+    saved = (hook.layout(each.shape, each.dtype) for each in forward.outputs[1:])
+    for position, layout in enumerate([*layouts, result, *saved, result]):
+        backward.add_copy(position, layout)
     if hook.may_accumulate:
         backward.set_adds(router.load_adds(launch.outputs))
     route.set_backward(backward)
     return _natively(hook, route, max(forward.alignment, launch.alignment))
+
+
+def _layouts(hook: Hook, call: Call, forward: Launch, first: Array) -> list[table.Layout]:
+    """Of the call's arrays."""
+    dtypes = (each.dtype for each in forward.inputs)
+    layouts = list(map(hook.layout, call.shapes, dtypes))
+    if call.strides:
+        return [each._replace(strides=own) for each, own in zip(layouts, call.strides, strict=True)]
+    return [hook.result_layout(replace(call, result_shape=call.shapes[0]), first), *layouts[1:]]
 
 
 def _with_own_gradient(

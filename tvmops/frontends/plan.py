@@ -33,6 +33,8 @@ class Plan:
         trains = not obstacle and framework.arrays.needs_gradient(given)
         if trains and (out is not None or not self._in_training):
             obstacle = _NEEDS_GRADIENT
+        elif trains and self._has_float_constant and framework.arrays.needs_gradient(arrays[-1:]):
+            obstacle = f"{call.names[-1]} may need a gradient, which no kernel computes"
         if obstacle:
             return self._routes.get(obstacle) or self._refuse(obstacle)
         key = framework.caller(call), trains
@@ -62,6 +64,15 @@ class Plan:
         return (
             None if any(each.candidate for each in choices) else self._fall_back(router, choices[0])
         )
+
+    @functools.cached_property
+    def _has_float_constant(self) -> bool:
+        operator, workload = self._call.operator, self._call.workload
+        assert workload
+        if self._mode.name == "tuned" and self._mode.pick:
+            return False  # the tuner's need no gradient, though MXNet cannot say so
+        dtypes = operator.own_dtypes(workload.options)
+        return any("float" in dtypes.get(name, "") for name in operator.constants)
 
     def _why_no_kernel_can_run(self) -> str:
         if self._mode is modes.FALLBACK and not counters.is_recording:

@@ -34,7 +34,7 @@ class View(NamedTuple):
     @staticmethod
     def of(array: str, shape: Shape, strides: Shape | None = None) -> "View":
         """Of a whole array of four axes. An axis of one element broadcasts."""
-        strides = strides or contiguous_strides(shape)
+        strides = (0,) * (4 - len(strides)) + strides if strides else contiguous_strides(shape)
         span = TensorSpec(array, shape, "", strides).size if all(shape) else 0
         own = (stride * (size > 1) for size, stride in zip(shape[:3], strides, strict=False))
         return View(array, span, 0, *own)

@@ -59,6 +59,8 @@ def parse_workload(text: str, operators: Mapping[str, Operator] = OPERATORS) -> 
     if is_ours and operator.has_function:
         operator, input_shapes = _take_fusion(operator, values, dtype)
         shapes += input_shapes
+    for option in (each for each in values if is_ours and each.endswith("_dtype")):
+        values[option] = _DTYPE_ALIASES.get(values[option], values[option])
     tf32 = is_ours and _read("tf32", values.pop("tf32", "none"), READERS[bool])
     workload = operator.workload(shapes, dtype, _read_options(operator, values))
     workload = workload.in_tf32() if tf32 else workload

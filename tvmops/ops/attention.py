@@ -39,6 +39,7 @@ class AttentionOperator(Operator):
     options_type = AttentionOptions
     problem_type = Attention
     follows_strides = 4
+    takes_views = True
 
     def canonical(self, shapes: Shapes, options: AttentionOptions) -> tuple[Shapes, Options]:
         q, k, _, *mask = shapes
@@ -49,7 +50,8 @@ class AttentionOperator(Operator):
         scores = (*q[:3], k[2])
         given = mask[0] if mask else options.mask_shape or scores[2:]
         shape = (1,) * (4 - len(given)) + given
-        if len(shape) > 4 or any(own not in (1, size) for own, size in zip(shape, scores)):  # noqa: B905
+        axes = zip(shape, scores, strict=False)
+        if len(shape) > 4 or any(own not in (1, size) for own, size in axes):
             sizes = f"{spell_shape(given)}, and the scores are {spell_shape(scores)}"
             raise InputError(f"mask must broadcast to the scores, but it is {sizes}")
         own = None if shape == (1, 1, *scores[2:]) else shape
@@ -124,7 +126,7 @@ class AttentionOperator(Operator):
         problem = workload.problem
         assert isinstance(problem, Attention)
         shapes = self.named_shapes(workload.shapes, workload.options)
-        own = {name: (0,) * (4 - len(each)) + each for name, each in zip(shapes, strides)}  # noqa: B905
+        own = dict(zip(shapes, strides, strict=True))
         views = {name: View.of(name, shapes[name], each) for name, each in own.items()}
         for name, model in {"y": "q", "dy": "q", "dq": "q", "dk": "k", "dv": "v"}.items():
             shape = problem.shape(name)
@@ -134,8 +136,6 @@ class AttentionOperator(Operator):
 
 def has_aligned_rows(shape: Shape, strides: Shape, dtype: str) -> bool:
     """Whether they are contiguous, and as aligned as those of a contiguous array would be."""
-    if len(shape) != 4:
-        return False
     unit = math.gcd(shape[3], _VECTOR_BYTES // ITEM_BYTES.get(dtype, 1))
     outer = (stride for size, stride in zip(shape[:3], strides, strict=False) if size > 1)
     return (strides[3] == 1 or shape[3] == 1) and all(each % unit == 0 for each in outer)

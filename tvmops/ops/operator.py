@@ -30,6 +30,7 @@ class Operator(ABC):
     problem_type: type[Problem]
     #: How many of the first operands have strides that can change the result's, or the kernel's.
     follows_strides = 1
+    takes_views = False  # if so, it has `viewed` and `on_views`
     is_custom = False  # whether a user defined it
     has_function = True  # if not, only a framework's backward pass asks for it
 
@@ -67,7 +68,7 @@ class Operator(ABC):
 
     def viewed(self, shapes: Shapes, strides: Sequence[Shape], dtype: str) -> Shapes | None:
         """The shapes of a call's workload, if kernels take its arrays in these strides."""
-        return None
+        raise NotImplementedError
 
     def on_views(self, workload: "Workload", strides: Sequence[Shape]) -> Problem:
         """The workload's problem for such a call."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p, py_object
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tvmops.ir.tensor import Shape, contiguous_strides
+from tvmops.ir.tensor import Shape, contiguous_strides, dense_strides_like
 from tvmops.runtime import modes, native_runtime
 from tvmops.runtime.counters import Counter
 
@@ -46,6 +46,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # each begins with the result's typ
     "skip_result": (None, c_void_p),
     "add_gpu": (None, c_void_p, c_int, c_void_p),
     "set_backward": (None, c_void_p, c_void_p),
+    "set_residual": (None, c_void_p),
     "set_function": (None, c_void_p, py_object, c_int64, py_object),
 }
 
@@ -59,6 +60,9 @@ class Layout(NamedTuple):
     dtype: int  # the framework's number for it
     shape: Shape
     strides: Shape | None = None  # None is contiguous
+
+    def dense(self) -> Layout:
+        return self._replace(strides=self.strides and dense_strides_like(self.shape, self.strides))
 
     def spelled_out(self) -> tuple[Any, ...]:
         strides = contiguous_strides(self.shape) if self.strides is None else self.strides
@@ -110,6 +114,9 @@ class Route:
 
     def set_backward(self, backward: Route) -> None:
         _native.tvmops_set_backward(self.handle, backward.handle)
+
+    def set_residual(self) -> None:
+        _native.tvmops_set_residual(self.handle)
 
     def set_function(self, function: object, mode: int = 0, helper: object = None) -> None:
         _native.tvmops_set_function(self.handle, function, mode, helper)

@@ -95,7 +95,9 @@ class Invocation:
         def by_name(*arrays: Array) -> Array:
             return function(**dict(zip(names, arrays, strict=False)), **keywords)
 
-        if names != tuple(inspect.signature(function).parameters)[: len(names)]:
+        parameters = inspect.signature(function).parameters.values()
+        positional = tuple(each.name for each in parameters if each.kind != each.KEYWORD_ONLY)
+        if names != positional[: len(names)]:
             return self._step(by_name)
         return self._step(functools.partial(function, **keywords) if keywords else function)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,12 +93,16 @@ class VectorGroup(FoldingGroup):
                 assign(total[widest], empty(widest))
 
         def join_lanes(vector: Value, total: dict[int, Value]) -> Value:
-            """Halve the vector until one lane is left, and take in the narrower ones on the way."""
-            while half := vector.ty.dtype.lanes // 2:
-                low, high = (vector.source[consecutive(start, half)] for start in (0, half))
-                parts = [low, high, total[half]] if half in narrower else [low, high]
-                vector = variable(functools.reduce(join, parts))
-            return vector
+            return across_lanes(join, vector, {width: total[width] for width in narrower})
 
         self.sweep(add, pass_on)
         return tuple(map(join_lanes, long_totals, totals) if self.is_one_row else long_totals)
+
+
+def across_lanes(join: Any, vector: Value, narrower: Mapping[int, Value] | None = None) -> Value:
+    """Halve a variable until one lane is left, and take in the narrower ones on the way."""
+    while half := vector.ty.dtype.lanes // 2:
+        low, high = (vector.source[consecutive(start, half)] for start in (0, half))
+        parts = [low, high, narrower[half]] if narrower and half in narrower else [low, high]
+        vector = variable(functools.reduce(join, parts))
+    return vector

@@ -1,6 +1,7 @@
 """Each operator in MXNet's own functions, for arrays and symbols. A symbol has no shape."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import mxnet as mx
 from tvmops.errors import InputError
 from tvmops.frontends.call import Array, Call, Runner
 from tvmops.frontends.matrices import on_matrices
-from tvmops.frontends.mxnet import reductions
+from tvmops.frontends.mxnet import attention, reductions
 from tvmops.frontends.mxnet.fronts import (
     ACTIVATIONS,
     front_of,
@@ -19,13 +20,14 @@ from tvmops.frontends.mxnet.fronts import (
     through_nd,
 )
 from tvmops.ir.reduction import Reduction
+from tvmops.ops.attention import ATTENTION
 from tvmops.ops.batch_dot import BATCH_DOT
 from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.dense import DENSE
 from tvmops.ops.dot import DOT
 from tvmops.ops.options import changed
 
-_FAIL_WHEN_EMPTY = {BATCH_DOT, DENSE, CONV2D}
+_FAIL_WHEN_EMPTY = {BATCH_DOT, DENSE, CONV2D, ATTENTION}
 _HALVED_BY_AMP = {DENSE, CONV2D}
 
 
@@ -171,7 +173,7 @@ def _empty_contraction(call: Call) -> Runner:
 
     def run(*arrays: Array) -> Array:
         # The sums keep the operands in the graph, so that they get their gradients.
-        nothing = arrays[0].sum() * arrays[1].sum() * 0
+        nothing: Array = math.prod(each.sum() for each in arrays[: len(call.operator.required)]) * 0
         result = mx.np.zeros(call.result_shape, nothing.dtype, ctx=nothing.ctx) + nothing
         if call.operator is not DENSE or not result.size:
             return result
@@ -201,6 +203,7 @@ _OPERATORS: dict[str, Callable[[Call], Runner]] = {
     "dense": _dense,
     "addmm": lambda call: lambda a, b, bias: mx.nd.broadcast_add(mx.nd.dot(a, b), bias),
     "conv2d": _conv2d,
+    "attention": attention.native,
     "add": lambda call: _arithmetic(call, "add", "add"),
     "mul": lambda call: _arithmetic(call, "multiply", "mul"),
     "copy": _copy,

@@ -9,13 +9,14 @@ import numpy as np
 
 from tvmops.frontends.call import Array, Arrays, Call, Runner
 from tvmops.frontends.matrices import batched_gemm, dot_of_matrices
+from tvmops.ir.attention import Attention
 from tvmops.ir.convolution import Convolution
 from tvmops.ir.functions import FUNCTIONS
 from tvmops.ir.reduction import Reduction
 
 
 def native(call: Call) -> Runner:
-    by_reference = _conv2d if call.operator.problem_type is Convolution else _by_formula
+    by_reference = _BY_REFERENCE.get(call.operator.name, _by_formula)
     return OWN.get(call.operator.name, by_reference)(call)
 
 
@@ -72,6 +73,19 @@ def _conv2d(call: Call) -> Runner:
     return run
 
 
+def _attention(call: Call) -> Runner:
+    assert call.workload
+    problem = replace(call.problem(call.workload), dtype=_real_dtype(call))
+    assert isinstance(problem, Attention)
+
+    def run(*arrays: Array) -> Array:
+        from tvmops.ir.reference.attention import evaluate
+
+        return evaluate(problem, *_unmasked(call, arrays))
+
+    return run
+
+
 def _over_axes(call: Call) -> Runner:
     axis = call.options.axis
     reduce = functools.partial(methodcaller, call.operator.name, axis)
@@ -110,6 +124,7 @@ def _unmasked(call: Call, arrays: Arrays) -> list[Array]:
     return [np.ascontiguousarray(array) for array in arrays]
 
 
+_BY_REFERENCE = {"conv2d": _conv2d, "attention": _attention}
 OWN: dict[str, Callable[[Call], Runner]] = {
     "dot": lambda call: dot_of_matrices(call, np.dot),
     "batch_dot": _batch_dot,

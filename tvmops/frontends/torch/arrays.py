@@ -15,6 +15,7 @@ from tvmops.frontends.arrays import ArrayAdapter, Description
 from tvmops.frontends.call import Array, Arrays, Call
 from tvmops.frontends.torch import operators
 from tvmops.ir.graph import Order
+from tvmops.ir.tensor import Shape, TensorSpec
 
 # The public forms of these cost microseconds each.
 _C: Any = torch._C
@@ -39,7 +40,8 @@ class TorchArrays(ArrayAdapter):
     def are_plain(self, call: Call, arrays: Arrays, alignment: int) -> bool:
         is_contiguous = _is_channels_last if call.order == "channels_last" else _is_contiguous
         for array in arrays:
-            if not is_contiguous(array) or array.data_ptr() % alignment or array.is_neg():
+            has_gaps = not (call.strides or is_contiguous(array))
+            if has_gaps or array.data_ptr() % alignment or array.is_neg():
                 return False
         return True
 
@@ -58,7 +60,15 @@ class TorchArrays(ArrayAdapter):
         has_format = array.ndim in operators.CHANNELS_LAST
         return "channels_last" if has_format and array.movedim(1, -1).is_contiguous() else "other"
 
+    def element_strides(self, arrays: Arrays) -> tuple[Shape, ...]:
+        if any(each.layout is not torch.strided for each in arrays):
+            return ()
+        return tuple(tuple(map(_present_size, each.stride())) for each in arrays)
+
     def compact(self, call: Call, array: Array) -> Array:
+        if call.strides:  # so only its address is wrong
+            span = TensorSpec("", array.shape, "", array.stride()).size
+            return array.as_strided((span,), (1,)).clone().as_strided(array.shape, array.stride())
         formats = operators.CHANNELS_LAST if call.order == "channels_last" else {}
         return array.clone(memory_format=formats.get(array.ndim, torch.contiguous_format))
 

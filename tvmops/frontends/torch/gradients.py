@@ -9,7 +9,6 @@ import torch
 from tvmops.frontends.call import Array, Call
 from tvmops.frontends.torch import operators
 from tvmops.ir.reduction import Reduction
-from tvmops.ops.reduction import ReductionOperator
 
 
 def of_saved(call: Call, names: Sequence[str], dy: Array, *saved: Array) -> tuple[Array, ...]:
@@ -24,13 +23,9 @@ def of_saved(call: Call, names: Sequence[str], dy: Array, *saved: Array) -> tupl
 
 def by_pytorch(call: Call, saved: dict[str, Array], dy: Array) -> list[Array]:
     """An array that is one of the operator's constants gets None."""
-    if "y" in saved:  # the kernel saves its result, not its input
+    if call.names[0] not in saved:  # the kernel saves only its result
         return [_by_formula(call, {"y": saved["y"], "dy": dy})]
-    own = (
-        call.operator.own_dtypes(call.workload.options)
-        if isinstance(call.operator, ReductionOperator) and call.workload
-        else {}
-    )
+    own = call.operator.own_dtypes(call.workload.options) if call.workload else {}
     dtypes = dict.fromkeys(call.names, call.dtype) | own
     is_recording = torch.is_grad_enabled()
     with torch.enable_grad():

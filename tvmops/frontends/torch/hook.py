@@ -15,9 +15,10 @@ from tvmops.frontends import dispatch
 from tvmops.frontends.call import Array, Call, Runner
 from tvmops.frontends.hook import Declined, Hook
 from tvmops.frontends.torch import gradients, lowering, operators, tensors
-from tvmops.frontends.torch.lowering import batch_norm, reductions, sums
+from tvmops.frontends.torch.lowering import attention, batch_norm, reductions, sums
 from tvmops.ir.problem import Problem
 from tvmops.ir.tensor import Shape
+from tvmops.ops.attention import ATTENTION
 from tvmops.ops.dot import DOT
 from tvmops.ops.operator import Workload
 from tvmops.runtime import modes, native_runtime, table
@@ -107,6 +108,8 @@ class TorchHook(Hook):
         return operators.as_one_gemm(call), mode.number
 
     def variants(self, workload: Workload, device: Device) -> Iterable[Problem]:
+        if workload.operator is ATTENTION:
+            return attention.variants(workload)
         return reductions.variants(workload, device.kind == "cuda")
 
 

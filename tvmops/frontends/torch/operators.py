@@ -1,6 +1,7 @@
 """Each operator in PyTorch's own functions."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tvmops.frontends.affine import with_gamma_and_beta
 from tvmops.frontends.call import Array, Call, Runner
 from tvmops.frontends.matrices import batched_gemm, dot_of_matrices, on_matrices
 from tvmops.frontends.torch.tensors import layout_of
-from tvmops.ir.tensor import Shape, contiguous_strides
+from tvmops.ir.tensor import Shape, axis_order, contiguous_strides, dense_strides_like
 from tvmops.ops.batchnorm import RUNNING
 from tvmops.ops.conv2d import CONV2D
 
@@ -53,6 +54,10 @@ def as_one_gemm(call: Call) -> Runner:
 
 def result_strides(call: Call, first: Array) -> Shape:
     shape = call.result_shape
+    if call.strides:
+        return dense_strides_like(shape, call.strides[0])
+    if call.operator.takes_views:
+        return contiguous_strides(shape)
     keeps_strides = call.is_elementwise or 1 not in shape  # such an axis may have any
     if shape == call.shapes[0] and call.order != "other" and keeps_strides:
         return tuple(first.stride())
@@ -120,6 +125,35 @@ def _cross_entropy(call: Call) -> Runner:
         return _narrowed(call, losses).view(labels.shape)
 
     return run
+
+
+def _attention(call: Call) -> Runner:
+    causal, scale = bool(call.options.causal), call.options.scale
+    scale, is_grouped = (
+        scale if scale is None else float(scale),
+        call.shapes[0][1] != call.shapes[1][1],
+    )
+    order = axis_order(call.result_shape, call.strides[0]) if call.strides else [0, 1, 2, 3]
+
+    def run(q: Array, k: Array, v: Array, mask: Array = None) -> Array:
+        if mask is not None:
+            mask = _as_sole_mask(mask, q, k, causal)
+        is_causal = causal and mask is None
+        y = functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
+        )
+        return y.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+
+    return run
+
+
+def _as_sole_mask(mask: Array, q: Array, k: Array, causal: bool) -> Array:
+    """PyTorch's needs an axis for the queries, and not all of its kernels take one with `is_causal`."""
+    mask = mask[(None,) * (4 - mask.ndim)]
+    if not causal:
+        return mask
+    is_later = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).triu(1)
+    return torch.where(is_later, False if mask.dtype == torch.bool else -math.inf, mask)
 
 
 def _batchnorm(call: Call) -> Runner:
@@ -224,6 +258,7 @@ _OPERATORS: dict[str, Callable[[Call], Runner]] = {
     "dense": lambda call: _activated(call, torch._C._nn.linear),
     "addmm": lambda call: lambda a, b, bias: torch.addmm(bias, a, b),
     "conv2d": _conv2d,
+    "attention": _attention,
     "softmax": functools.partial(_softmax, torch.softmax),
     "log_softmax": functools.partial(_softmax, torch.log_softmax),
     "rmsnorm": _rmsnorm,

@@ -33,7 +33,9 @@ class _Head(NamedTuple):
     dy: Matrix | None = None
 
 
-def evaluate(problem: Attention, q: Matrix, k: Matrix, v: Matrix, mask: Matrix | None) -> Matrix:
+def evaluate(
+    problem: Attention, q: Matrix, k: Matrix, v: Matrix, mask: Matrix | None = None
+) -> Matrix:
     """Of arrays of any strides."""
     y, group = np.zeros(problem.shape("y"), problem.dtype), q.shape[1] // max(1, k.shape[1])
     masks = mask if mask is None else np.broadcast_to(mask, (*q.shape[:3], k.shape[2]))

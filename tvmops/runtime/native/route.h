@@ -52,7 +52,8 @@ struct Route {
   std::vector<std::pair<int, std::shared_ptr<const Route>>> other_gpus;
 
   // The rest is for the tvmops functions.
-  std::shared_ptr<const Route> backward;
+  std::shared_ptr<const Route> backward;  // its results are the first arrays' gradients
+  bool has_residual = false;  // it computes relu(core + the last array)
   PythonObject function;  // the framework's operator
   Mode function_mode = 0;  // in which the hooks serve what `function` calls
   PythonObject helper;     // see each framework's functions.cc

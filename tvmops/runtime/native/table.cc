@@ -185,6 +185,8 @@ void tvmops_set_backward(RouteHandle* route, RouteHandle* backward) {
   (*route)->backward = *backward;
 }
 
+void tvmops_set_residual(RouteHandle* route) { (*route)->has_residual = true; }
+
 void tvmops_set_function(RouteHandle* route, PyObject* function, Mode mode, PyObject* helper) {
   FreeReleased();
   (*route)->function = Hold(function);

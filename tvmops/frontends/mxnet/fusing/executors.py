@@ -90,6 +90,8 @@ class _Routes:
                 if decision.call.arrays[name] >= len(group.inputs):  # it updates no input
                     route.add_result(self._hook.layout(shape, dtype))
             route.set_backward(self._backward(decision.backward))
+            if decision.call.workload.fusion.inputs:
+                route.set_residual()
         return self._hook.number_route(route)
 
     def _backward(self, decision: Decision) -> table.Route:

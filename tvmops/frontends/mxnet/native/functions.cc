@@ -45,16 +45,16 @@ void RunUserGradient(const NodeAttrs& attrs, const OpContext&, const std::vector
   AsMxnetError([&] { CallOrThrow(NodeOf(attrs).route->function, arguments); });
 }
 
-nnvm::NodeEntry ThroughRelu(const nnvm::ObjectPtr& forward, const nnvm::NodeEntry& dy) {
+nnvm::NodeEntry Apply(const char* op, const nnvm::ObjectPtr& forward,
+                      std::vector<nnvm::NodeEntry> inputs) {
   const nnvm::ObjectPtr node = nnvm::Node::Create();
-  node->attrs.op = Op::Get("_backward_relu");
-  node->attrs.name = forward->attrs.name + "_relu_backward";
-  node->inputs = {dy, nnvm::NodeEntry(forward, 0, 0)};
+  node->attrs.op = Op::Get(op);
+  node->attrs.name = forward->attrs.name + op;
+  node->inputs = std::move(inputs);
   return {node, 0, 0};
 }
 
-// The backward route's arrays are the call's, its results, then dy. If it has no result for the
-// last input, the node is `relu(core + that)`.
+// The backward route's arrays are the call's, its results, then dy.
 std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
                                       const std::vector<nnvm::NodeEntry>& heads) {
   const Node& own = NodeOf(forward->attrs);
@@ -63,7 +63,9 @@ std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
   if (!own.route->backward) return std::vector<nnvm::NodeEntry>(arrays, heads[0]);
   Node node{own.route->backward, {}, dy + 1};
   const int computed = node.route->results.size();
-  const nnvm::NodeEntry head = computed < arrays ? ThroughRelu(forward, heads[0]) : heads[0];
+  const bool has_residual = own.route->has_residual;
+  const nnvm::NodeEntry head =
+      has_residual ? Apply("_backward_relu", forward, {heads[0], {forward, 0, 0}}) : heads[0];
   const nnvm::ObjectPtr backward = nnvm::Node::Create();
   for (int i = 0; i <= dy; ++i) {
     if (!Needs(*node.route, i, dy)) continue;
@@ -78,7 +80,9 @@ std::vector<nnvm::NodeEntry> Gradient(const nnvm::ObjectPtr& forward,
   backward->control_deps.push_back(forward);
   std::vector<nnvm::NodeEntry> gradients;
   for (int i = 0; i < computed; ++i) gradients.emplace_back(backward, i, 0);
-  gradients.resize(arrays, head);
+  for (int i = computed; i < arrays; ++i) {
+    gradients.push_back(has_residual ? head : Apply("zeros_like", forward, {forward->inputs[i]}));
+  }
   return gradients;
 }
 

@@ -57,29 +57,19 @@ struct Kernels final : torch::autograd::Function<Kernels> {
     const bool is_watched = c10::GradMode::is_enabled() || !IsOrdinary(dy[0]) ||
                             c10::impl::TorchDispatchModeTLS::stack_len();
     const PythonObject& users = route.backward->function;
-    const size_t arrays = route.backward->results.size();
+    const size_t arrays = saved.size() - route.results.size();
     variable_list gradients = users        ? InPython(users, dy[0], {saved.data(), arrays})
                               : is_watched ? InPython(route.helper, dy[0], saved)
                                            : ByKernel(route, dy[0], saved);
-    gradients.resize(gradients.size() + 2);  // forward's other arguments
+    gradients.resize(arrays + 2);  // constants, and forward's other arguments
     return gradients;
   }
 
   static variable_list ByKernel(const Route& route, const at::Tensor& dy,
                                 const variable_list& saved) {
     const Route& backward = *route.backward;
-    // dy comes in any layout, and so may what a hook has stored and restored.
-    auto in_layout = [](const at::Tensor& tensor, const Layout& layout) {
-      const bool fits = !tensor.defined() || tensor.strides() == c10::IntArrayRef(layout.strides);
-      return fits ? tensor : CopyTo(layout, tensor);
-    };
-    Tensors tensors;
-    for (const auto* layouts : {&backward.results, &route.results}) {
-      for (const auto& layout : *layouts) {
-        tensors.push_back(in_layout(saved[tensors.size()], *layout));
-      }
-    }
-    tensors.push_back(in_layout(dy, *route.results[0]));
+    Tensors tensors(saved.begin(), saved.end());
+    tensors.push_back(dy);
     RunKernels(backward, &tensors, dy.device());
     return {tensors.end() - backward.results.size(), tensors.end()};
   }

@@ -66,7 +66,14 @@ inline at::Tensor NewTensor(const Layout& layout, c10::Device device) {
 }
 
 inline at::Tensor CopyTo(const Layout& layout, const at::Tensor& tensor) {
-  return NewTensor(layout, tensor.device()).copy_(tensor);
+  const at::Tensor copy = NewTensor(layout, tensor.device());
+  at::Tensor target = copy, source = tensor;
+  for (int64_t axis = copy.dim() - 1; axis >= 0; --axis) {
+    if (copy.stride(axis) || !copy.size(axis)) continue;
+    target = target.select(axis, 0), source = source.select(axis, 0);  // it is broadcast
+  }
+  target.copy_(source);
+  return copy;
 }
 
 inline Array ArrayOf(const at::Tensor& tensor) {
@@ -87,7 +94,9 @@ inline bool IsLeftToFramework(const Route& route, int position) {
 inline bool RunKernels(const Route& route, Tensors* tensors, c10::Device device) {
   const c10::DeviceGuard guard(device);  // TVM would leave the kernel's device current
   for (const auto& [position, layout] : route.copies) {
-    if (Reads(route, position)) (*tensors)[position] = CopyTo(layout, (*tensors)[position]);
+    at::Tensor& tensor = (*tensors)[position];
+    const bool fits = !Reads(route, position) || tensor.strides() == c10::IntArrayRef(layout.strides);
+    if (!fits) tensor = CopyTo(layout, tensor);
   }
   for (const std::optional<Layout>& layout : route.results) {
     const bool is_ours = layout && !IsLeftToFramework(route, tensors->size());
