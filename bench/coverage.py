@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Container, Iterator
 
-from tvmops.bench import training
+from tvmops.bench import attention, training
 from tvmops.device import Kind
 from tvmops.logs.parsing import parse_workload
 from tvmops.ops.operator import Workload
@@ -18,6 +18,7 @@ _SEED = 2026
 
 def grid(kind: Kind) -> list[Workload]:
     texts = [*_rows(kind), *_groupnorms(kind), *_gemms(kind), *training.grid(kind)]
+    texts += attention.suite(kind)
     texts += _transformer_layers() if kind == "cuda" else []
     return list(map(parse_workload, texts))
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 
-from tvmops.bench import coverage, training
+from tvmops.bench import attention, coverage, training
 from tvmops.device import Kind
 from tvmops.logs.parsing import parse_workload
 from tvmops.ops.operator import Workload
@@ -163,5 +163,6 @@ SUITES: dict[str, Suite] = {
         _wide_rows, cuda=("float16", 64 * _MI, "layernorm"), cpu=("float32", 4 * _MI, "layernorm")
     ),
     "training": lambda kind: list(map(parse_workload, training.suite(kind))),
+    "attention": lambda kind: list(map(parse_workload, attention.suite(kind))),
     "coverage": coverage.grid,
 }

@@ -143,9 +143,10 @@ def _descend(net: nn.Module, loss: Tensor) -> Tensor:
 
 
 def _decoder() -> nn.Module:
-    """The layers of Stable Diffusion's image decoder, less its one of attention."""
+    """The layers of Stable Diffusion's image decoder."""
     channels = 512
-    layers = [nn.Conv2d(4, channels, 3, padding=1), *(_Residual(512, 512) for _ in range(2))]
+    layers: list[nn.Module] = [nn.Conv2d(4, channels, 3, padding=1)]
+    layers += [_Residual(512, 512), _PixelAttention(512), _Residual(512, 512)]
     for level, width in enumerate([512, 512, 256, 128]):
         if level:
             layers += [nn.Upsample(scale_factor=2), nn.Conv2d(channels, channels, 3, padding=1)]
@@ -170,6 +171,24 @@ class _Residual(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.skip(x) + self.body(x)
+        return result
+
+
+class _PixelAttention(nn.Module):
+    """With one head, as wide as the channels."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = nn.GroupNorm(32, channels, 1e-6)
+        self.query, self.key, self.value, self.mix = (
+            nn.Linear(channels, channels) for _ in range(4)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        pixels = self.norm(x).flatten(2).mT[:, None]
+        operands = self.query(pixels), self.key(pixels), self.value(pixels)
+        mixed = self.mix(nn.functional.scaled_dot_product_attention(*operands))
+        result: Tensor = x + mixed.mT.reshape(x.shape)
         return result
 
 

@@ -18,6 +18,7 @@ class Core(Node):
     #: Backward calls, by the epilogue that each allows for. They name arrays as the others do.
     gradients: Mapping[Expression, KernelCall] = field(default_factory=dict)
     parts: Sequence[Node] = ()  # the graph's, if it spells the operator out and lacks this node
+    constants: int = 0  # its last inputs, for which no backward kernel has a result
 
     @property
     def nodes(self) -> Sequence[Node]:

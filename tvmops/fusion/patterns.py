@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tvmops.errors import InputError, TvmopsError
-from tvmops.fusion import chains, gradients, idioms
+from tvmops.fusion import attention, chains, gradients, idioms
 from tvmops.fusion.expressions import Expressions, Leaf, as_logged
 from tvmops.fusion.groups import Core, Group, with_fusion
+from tvmops.ir.attention import Attention
 from tvmops.ir.convolution import Convolution, ConvolutionPass
 from tvmops.ir.elementwise import Elementwise
 from tvmops.ir.expression import Apply, Expression, names_in, parts_of, substitute
@@ -32,6 +33,7 @@ class Pattern(NamedTuple):
 #: Each is tried on the whole graph before the next, on the nodes that are left. So a residual
 #: joins the GEMM before it if that wins, and else the normalisation after it.
 PATTERNS = [
+    Pattern((Attention,)),
     Pattern((Reduction,), around=Pick),
     Pattern((Gemm, Convolution), has_epilogue=True),
     Pattern((Gemm, ConvolutionPass)),
@@ -63,6 +65,8 @@ class Matcher:
         if isinstance(node, Pointwise) and Elementwise in pattern.cores:
             is_free = node not in self.taken and not self.needs_gradients
             return self._of_elementwise(node, channels_last) if is_free else None
+        if node.softmax and Attention in pattern.cores:
+            return attention.group(node, self.taken, self.needs_gradients)
         node = idioms.core_of(node)
         if not isinstance(node, Core) or self.taken.intersection(node.nodes):
             return None

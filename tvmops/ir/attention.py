@@ -10,6 +10,8 @@ from tvmops.ir.functions import Math, Value
 from tvmops.ir.problem import Problem, Variable
 from tvmops.ir.tensor import Shape, TensorSpec, contiguous_strides
 
+MaskKind = Literal["boolean", "additive", "lengths"]
+
 
 class AttentionSizes(NamedTuple):
     """They may be symbolic. Neighbouring heads share a key head."""
@@ -50,7 +52,7 @@ class View(NamedTuple):
 class Mask(NamedTuple):
     """A row of it belongs to a query."""
 
-    kind: Literal["boolean", "additive", "lengths"]
+    kind: MaskKind
     dtype: str
     follows_queries: bool
     follows_keys: bool  # if not, a row has one element, as it has for lengths

@@ -1,15 +1,39 @@
 """A framework's graph, with what fusion needs to know of its operators."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from tvmops.ir.attention import MaskKind
 from tvmops.ir.expression import Expression, substitute
+from tvmops.ir.gemm import GemmSizes
+from tvmops.ir.layout import Layout
 from tvmops.ir.tensor import ITEM_BYTES, Shape
 
 #: Of an array's elements in memory.
 Order = Literal["contiguous", "channels_last", "other"]
+#: From the layout of an array, to that of another with elements of the first.
+Arrangement = Callable[[Layout], Layout]
+
+
+class GemmOperand(NamedTuple):
+    position: int  # among the node's inputs
+    arrange: Arrangement  # as a stack of matrices that are not transposed
+
+
+class BatchedGemm(NamedTuple):
+    sizes: GemmSizes
+    operands: Sequence[GemmOperand]
+    scale: float = 1
+    arrange_result: Arrangement = lambda layout: layout
+
+
+class RowSoftmax(NamedTuple):
+    """Over the last axis."""
+
+    scale: float = 1
+    mask: MaskKind | None = None  # of its second input
 
 
 @dataclass(eq=False)
@@ -20,6 +44,7 @@ class Value:
     shape: Shape = ()
     dtype: str = ""
     order: Order = "contiguous"
+    is_constant: bool = False  # whether it is known to need no gradient
     producer: "Node | None" = None
     users: "set[Node]" = field(default_factory=set)
 
@@ -52,6 +77,9 @@ class Node:
     #: Whether it can take its images channels-last, and then returns them so.
     keeps_channels_last: bool = False
     is_fused_anyway: bool = False  # it is element-wise, and the framework fuses it with its like
+    #: What attention is made of, if it is either.
+    gemm: BatchedGemm | None = None
+    softmax: RowSoftmax | None = None
     position: int = -1  # in the graph, where each node follows those that it reads
 
     @property
@@ -66,6 +94,13 @@ class Node:
 @dataclass(eq=False, kw_only=True)
 class Reshape(Node):
     """Its result has the elements of its one input, in the same order."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Rearrange(Node):
+    """Each output has elements of its first input: it transposes, slices or broadcasts."""
+
+    arrangements: Sequence[Arrangement]
 
 
 @dataclass(eq=False, kw_only=True)

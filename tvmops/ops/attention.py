@@ -78,7 +78,7 @@ class AttentionOperator(Operator):
     def scalars(self, options: AttentionOptions) -> tuple[float, ...]:
         return () if options.scale is None else (float(options.scale),)
 
-    def with_dtypes(self, options: AttentionOptions, dtypes: Mapping[str, str]) -> Options:
+    def with_dtypes(self, options: AttentionOptions, dtypes: Mapping[str, str]) -> AttentionOptions:
         if "float" not in dtypes["q"]:
             raise TypeError(f"q must have a floating dtype, not {dtypes['q']}")
         dtype = dtypes.get("mask", "bool")

@@ -1,4 +1,4 @@
-"""Vectors that LLVM keeps in registers: a tile of float32 accumulators, and a square's transpose."""
+"""Vectors that LLVM keeps in registers: a tile of accumulators, and a square's transpose."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -148,7 +148,7 @@ def _attention(call: Call) -> Runner:
 
 
 def _as_sole_mask(mask: Array, q: Array, k: Array, causal: bool) -> Array:
-    """PyTorch's needs an axis for the queries, and not all of its kernels take one with `is_causal`."""
+    """PyTorch's needs an axis for the queries, and some of its kernels refuse `is_causal` too."""
     mask = mask[(None,) * (4 - mask.ndim)]
     if not causal:
         return mask

@@ -96,8 +96,9 @@ class _Routes:
 
     def _backward(self, decision: Decision) -> table.Route:
         route = self._with_kernel(decision)
-        assert decision.group.core
-        for each in decision.group.core.inputs:  # and not for a residual
+        core = decision.group.core
+        assert core
+        for each in core.inputs[: len(core.inputs) - core.constants]:  # and not for a residual
             route.add_result(self._hook.layout(each.shape, each.dtype))
         router = self._target.router(decision.call.workload, self._mode)
         route.set_adds(router.load_adds(decision.call.problem.outputs))

@@ -1,14 +1,26 @@
 """From a symbol to a graph of `ir`. A node's source is its operation, and a value's its entry."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tvmops.frontends.mxnet import builds
-from tvmops.frontends.mxnet.fusing import cores, pointwise
-from tvmops.frontends.mxnet.fusing.symbols import Entry, Operation, Symbol, Type
+from tvmops.frontends.mxnet.fusing import cores, pointwise, rearranging
+from tvmops.frontends.mxnet.fusing.symbols import VARIABLE, Entry, Operation, Symbol, Type
 from tvmops.fusion.groups import Core
-from tvmops.ir.graph import Graph, Node, Pick, Pointwise, Reshape, RowMean, Value
+from tvmops.ir.expression import apply
+from tvmops.ir.graph import (
+    Graph,
+    Node,
+    Pick,
+    Pointwise,
+    Rearrange,
+    Reshape,
+    RowMean,
+    RowSoftmax,
+    Value,
+)
 from tvmops.ir.tensor import Shape
 from tvmops.runtime.routing import KernelCall
 
@@ -20,7 +32,10 @@ FORMAT_ATTRIBUTES: dict[str, tuple[str, Any, Any]] = {
 }
 #: The first does not return one result for each row, and the others are expressions.
 _NO_CORES = {"softmax_cross_entropy", *pointwise.EXPRESSIONS}
+_DIV_SQRT_DIM = "_contrib_div_sqrt_dim"  # whose expression depends on the last axis
 _ONLY_IN_INFERENCE = "BatchNorm", "Dropout"  # are they expressions
+#: Of the names of the operators whose results pass no gradient back.
+_CONSTANT = re.compile("BlockGrad|(zeros|ones|full|arange)_like|equal|greater|less|logical")
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,15 @@ class Importer:
             node = Node(
                 name=operation.op, source=operation, inputs=read, outputs=[*outputs.values()]
             )
-            if list(outputs) == [0] and node.is_typed:
+            for each in node.outputs:
+                each.is_constant = _is_constant(each, node)
+            if node.name in rearranging.REARRANGEMENTS and outputs and node.is_typed:
+                node = _rearrange(node)
+            elif list(outputs) == [0] and node.is_typed:
+                node.gemm = (
+                    rearranging.GEMMS[node.name](node) if node.name in rearranging.GEMMS else None
+                )
+                node.softmax = _row_softmax(node)
                 if _picks_from_rows(node):
                     graph.add(clip := _clipped_labels(node))
                     node = Pick(**vars(replace(node, inputs=[read[0], clip.result])))
@@ -94,12 +117,15 @@ class Importer:
         if plain.name in ("mean", "_npi_mean") and _keeps_one_of_each_row(plain):
             return RowMean(**vars(plain))
         build = pointwise.EXPRESSIONS.get(plain.name)
-        is_expression = not (self.is_training and plain.name in _ONLY_IN_INFERENCE)
+        is_idle = plain.name == "Dropout" and not operation.get("p", 0.5)
+        is_expression = is_idle or not (self.is_training and plain.name in _ONLY_IN_INFERENCE)
         expression = build(operation) if build and is_expression else None
+        if plain.name == _DIV_SQRT_DIM:
+            expression = apply("*", "0", result.shape[-1] ** -0.5)
         if plain.name in FORMAT_ATTRIBUTES:
             name, in_nchw, _ = FORMAT_ATTRIBUTES[plain.name]
             plain.keeps_channels_last = result.is_image and operation.get(name, in_nchw) == in_nchw
-        elif expression:
+        elif expression and plain.name != _DIV_SQRT_DIM:
             plain.keeps_channels_last = all(each.is_image for each in plain.inputs)
         if not expression:
             return plain
@@ -111,6 +137,29 @@ class Importer:
             len(set(shapes)) == 1 if self.on_gpu else in_onednn and result.is_image
         )
         return Pointwise(**vars(plain), expression=expression, shapes=shapes)
+
+
+def _is_constant(result: Value, node: Node) -> bool:
+    if result.dtype and "float" not in result.dtype:
+        return True
+    if node.name == VARIABLE or "subgraphs" in node.source.others:
+        return False
+    return bool(_CONSTANT.search(node.name)) or all(each.is_constant for each in node.inputs)
+
+
+def _rearrange(node: Node) -> Node:
+    found = [rearranging.REARRANGEMENTS[node.name](node, each) for each in node.outputs]
+    return Rearrange(**vars(node), arrangements=list(filter(None, found))) if all(found) else node
+
+
+def _row_softmax(node: Node) -> RowSoftmax | None:
+    is_last = node.source.get("axis", -1) in (-1, len(node.result.shape) - 1)
+    if node.name not in ("softmax", "masked_softmax") or not is_last:
+        return None
+    scale = 1 / node.source.get("temperature", 1)
+    if node.name == "masked_softmax":
+        return RowSoftmax(scale, "boolean")
+    return RowSoftmax(scale, "lengths" if node.inputs[1:] else None)
 
 
 def _keeps_one_of_each_row(node: Node) -> bool:

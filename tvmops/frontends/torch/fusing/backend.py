@@ -12,7 +12,7 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tvmops import frontends
-from tvmops.frontends.torch.fusing import cores, importing, inductor, rewriting
+from tvmops.frontends.torch.fusing import attention, cores, importing, inductor, rewriting
 from tvmops.fusion.compilation import Compilation
 from tvmops.fusion.groups import Group
 from tvmops.ir.convolution import Convolution
@@ -45,6 +45,7 @@ class Backend:
         self._has_cuda_graphs |= patches.get("triton.cudagraphs", config.triton.cudagraphs)
         if mode is modes.FALLBACK or not (hook and hook.install()):
             return compile_fx.compile_fx(module, inputs, config_patches=patches)
+        attention.rewrite(module)
         decompositions = dict(decomposition.select_decomp_table())
         trains = torch.is_grad_enabled() and any(
             getattr(each, "requires_grad", False) for each in [*inputs, *module.parameters()]
@@ -95,7 +96,12 @@ def _follow_strides(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def _devices(module: fx.GraphModule) -> list[torch.device]:
     """Those on which a kernel could serve something."""
-    targets = [*cores.LOWERINGS, cores.CONVOLUTION_BACKWARD, torch.ops.aten.mean.dim]
+    targets = [
+        *cores.LOWERINGS,
+        *cores.ATTENTIONS,
+        cores.CONVOLUTION_BACKWARD,
+        torch.ops.aten.mean.dim,
+    ]
     calls = (node for each in targets for node in _calls_of(module, each))
     found = dict.fromkeys(cores.tensors_of(node)[0].meta["val"].device for node in calls)
     return [each for each in found if each.type in ("cpu", "cuda")]

@@ -10,7 +10,7 @@ from torch import fx
 
 from tvmops.errors import InputError, TvmopsError
 from tvmops.frontends.hook import Declined
-from tvmops.frontends.torch.lowering import contractions, convolutions, reductions
+from tvmops.frontends.torch.lowering import attention, contractions, convolutions, reductions
 from tvmops.frontends.torch.tensors import Tensor, layout_of
 from tvmops.ir.tensor import Shape, contiguous_strides
 from tvmops.runtime.routing import KernelCall, Lowered
@@ -42,6 +42,8 @@ LOWERINGS = NORMALISATIONS | {
     _aten.convolution.default: Lowering(_convolution, takes_images=True),
 }
 CONVOLUTION_BACKWARD = _aten.convolution_backward.default
+#: Those of `scaled_dot_product_attention`.
+ATTENTIONS = {getattr(_aten, name).default: lower for name, lower in attention.OPERATORS.items()}
 
 
 def hint(value: Any) -> Any:
@@ -84,6 +86,13 @@ def gradient_call(
     arguments[-1] = tuple(position == result for position in range(3))
     with contextlib.suppress(Declined, InputError, TvmopsError):
         ((call,),) = convolutions.backward(*arguments).groups
+        return None if call.workload.why_untunable else call
+    return None
+
+
+def attention_call(node: fx.Node, device: torch.device) -> KernelCall | None:
+    with contextlib.suppress(Declined, InputError, TvmopsError):
+        ((call,),) = ATTENTIONS[node.target](*_described(node, device, None)).groups
         return None if call.workload.why_untunable else call
     return None
 

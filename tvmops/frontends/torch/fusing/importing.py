@@ -28,7 +28,9 @@ class _Importer:
 
     def add(self, node: fx.Node) -> None:
         self.values[node] = self._value(node)
-        known = self._core(node) or self._gradient(node) or self._other(node)
+        known = (
+            self._core(node) or self._gradient(node) or self._attention(node) or self._other(node)
+        )
         self.graph.add(known or self._plain(node, node.all_input_nodes))
 
     def _plain(self, node: fx.Node, inputs: list[fx.Node]) -> Node:
@@ -70,6 +72,16 @@ class _Importer:
         call = plain.is_typed and cores.gradient_call(whole, result, self._device, is_last)
         return Core(**vars(plain), calls={is_last: call}) if call else None
 
+    def _attention(self, node: fx.Node) -> Core | None:
+        """Its first result stands for all, and it too stays in the graph."""
+        whole: Any = node.args[0] if node.target is operator.getitem else node
+        if whole.target not in cores.ATTENTIONS or node is not next(iter(whole.users), None):
+            return None
+        plain = self._plain(node, cores.tensors_of(whole))
+        plain.name, plain.keeps_channels_last = "scaled_dot_product_attention", False
+        call = plain.is_typed and cores.attention_call(whole, self._device)
+        return Core(**vars(plain), calls={False: call}) if call else None
+
     def _other(self, node: fx.Node) -> Node | None:
         if pointwise.is_row_mean(node):
             plain = self._plain(node, node.all_input_nodes)
@@ -80,14 +92,7 @@ class _Importer:
         plain = self._plain(node, node.all_input_nodes)
         if not (node.target in pointwise.EXPRESSIONS and plain.is_typed):
             return None
-
-        def operand(argument: Any) -> Any:
-            if isinstance(argument, fx.Node):
-                return str(node.all_input_nodes.index(argument))
-            return float(argument) if isinstance(argument, int | float) else argument
-
-        keywords = {name: operand(each) for name, each in node.kwargs.items()}
-        expression = pointwise.EXPRESSIONS[node.target](*map(operand, node.args), **keywords)
+        expression = pointwise.applied(pointwise.EXPRESSIONS[node.target], node)
         shapes = [each.shape for each in plain.inputs]
         return (
             Pointwise(**vars(plain), expression=expression, shapes=shapes) if expression else None

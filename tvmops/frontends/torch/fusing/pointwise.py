@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
 
 from tvmops.ir.expression import Expression, apply
 
@@ -64,3 +65,15 @@ def is_row_mean(node: Any) -> bool:
     if node.target is not _aten.mean.dim or node.args[2:] != (True,) or node.kwargs:
         return False
     return node.args[1] in ([-1], [node.meta["val"].ndim - 1])
+
+
+def applied(build: Callable[..., Expression | None], node: fx.Node) -> Expression | None:
+    """To the node's arguments, with each input named by its position."""
+
+    def operand(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return str(node.all_input_nodes.index(argument))
+        return float(argument) if isinstance(argument, int | float) else argument
+
+    keywords = {name: operand(each) for name, each in node.kwargs.items()}
+    return build(*map(operand, node.args), **keywords)

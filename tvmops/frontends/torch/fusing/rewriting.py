@@ -12,19 +12,21 @@ from torch._inductor import pattern_matcher
 from tvmops.frontends.torch.fusing import subgraphs
 from tvmops.frontends.torch.fusing.custom_op import CALLEES, FUSED, Callee, Format
 from tvmops.fusion.groups import Group
+from tvmops.ir.attention import Attention
 from tvmops.ir.convolution import DataGradient, WeightGradient
 from tvmops.ir.gemm import Gemm
 from tvmops.ir.problem import UNFUSED
 from tvmops.runtime import modes
 
 _aten: Any = torch.ops.aten
+_EXTERNAL = Gemm, Attention, DataGradient, WeightGradient
 _VIEWS = _aten.view.default, _aten._unsafe_view.default
 
 
 def is_left_to_the_hook(group: Group) -> bool:
-    """Inductor calls PyTorch's own operator for a bare GEMM, and for a convolution's gradient."""
+    """Inductor calls PyTorch's own operator for a bare GEMM, attention and conv2d's gradients."""
     problem = group.call.workload.problem
-    return isinstance(problem, Gemm | DataGradient | WeightGradient) and problem.fusion == UNFUSED
+    return isinstance(problem, _EXTERNAL) and problem.fusion == UNFUSED
 
 
 def rewrite(graph: fx.Graph, groups: Sequence[Group], mode: modes.Mode) -> None:
