@@ -3,10 +3,14 @@
 from tvmops.device import Device
 from tvmops.ir.problem import Opaque, Problem
 from tvmops.schedules.cpu.attention.families import DecodeAttention, TiledAttention
-from tvmops.schedules.cpu.gemm.depthwise import CpuDepthwise
+from tvmops.schedules.cpu.gemm.depthwise import CpuDepthwise, CpuDirectDepthwise
+from tvmops.schedules.cpu.gemm.direct import CpuDirectConv
+from tvmops.schedules.cpu.gemm.gemv import CpuGemv
 from tvmops.schedules.cpu.gemm.generic import GenericCpuDot
 from tvmops.schedules.cpu.gemm.packed import PackedGemm
+from tvmops.schedules.cpu.gemm.winograd import CpuWinograd
 from tvmops.schedules.cpu.reduce.families import CpuSplitRows, CpuWholeRows
+from tvmops.schedules.cpu.reduce.total import CpuTotal
 from tvmops.schedules.cuda.gemm.depthwise import Depthwise
 from tvmops.schedules.cuda.gemm.depthwise_wgrad import DepthwiseWgrad
 from tvmops.schedules.cuda.gemm.generic import GenericCudaDot
@@ -23,7 +27,11 @@ from tvmops.schedules.metaschedule import CpuMetaSchedule, CudaMetaSchedule
 #: For each kind of problem and of device: the most promising family first, the generic one last.
 #: MetaSchedule's have a default only for users' operators.
 FAMILIES: list[AnyFamily] = [
+    CpuDirectDepthwise(),
     CpuDepthwise(),
+    CpuWinograd(),
+    CpuDirectConv(),
+    CpuGemv(),
     PackedGemm(),
     GenericCpuDot(),
     GenericCpuConv2d(),
@@ -39,6 +47,7 @@ FAMILIES: list[AnyFamily] = [
     TiledAttention(),
     GenericCpuAttention(),
     GenericCudaAttention(),
+    CpuTotal(),
     CpuWholeRows(),
     CpuSplitRows(),
     CpuElementwise(),

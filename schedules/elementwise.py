@@ -11,6 +11,7 @@ from tvmops.schedules.family import Config, Family
 @dataclass(frozen=True)
 class CpuConfig:
     vectors: int  # registers in one step
+    prefetch: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class CpuElementwise(_ElementwiseFamily[CpuConfig]):
     name = "cpu.elementwise"
     kind = "cpu"
     config_type = CpuConfig
-    choices = {"vectors": (1, 4)}
+    choices = {"vectors": (1, 4), "prefetch": (0, 1)}
 
     def default(self, problem: Elementwise, device: Device) -> CpuConfig:
         return CpuConfig(vectors=4)
@@ -43,7 +44,8 @@ class CpuElementwise(_ElementwiseFamily[CpuConfig]):
     def prim_func(self, config: CpuConfig, variant: Elementwise, device: Device) -> Any:
         from tvmops.schedules.cpu.elementwise_kernel import elementwise
 
-        return elementwise(variant, config.vectors * VECTOR_UNITS[device.arch].lanes)
+        width = config.vectors * VECTOR_UNITS[device.arch].lanes
+        return elementwise(variant, width, bool(config.prefetch))
 
 
 class CudaElementwise(_ElementwiseFamily[CudaConfig]):

@@ -100,6 +100,7 @@ def calls(path):
 def make_record(workload, where=None, comparisons=(), **changes):
     where = where or device.cpu()
     candidate = schedules.defaults(workload.problem, where)[0]
+    family = schedules.named(changes.get("family", "")) or candidate.family
     fields = {
         "format": 1,
         "kind": "winner",
@@ -107,7 +108,7 @@ def make_record(workload, where=None, comparisons=(), **changes):
         "device": where.name,
         "arch": where.arch,
         "family": candidate.family.name,
-        "revision": candidate.family.revision,
+        "revision": family.revision,
         "config": candidate.fields,
         "tvm": "0",
         "date": "2026-01-01",

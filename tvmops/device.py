@@ -19,6 +19,10 @@ class VectorUnit:
     registers: int
     cpu_flags: tuple[str, ...]  # as Linux names them
 
+    def is_filled_by(self, rows: int, vectors: int) -> bool:
+        """Whether a register tile, a row of B and an element of A about fill the registers."""
+        return 0.75 * self.registers <= (rows + 1) * vectors + 1 <= self.registers
+
 
 #: CPU architectures, from the most capable down. The x86 ones are the psABI's levels.
 VECTOR_UNITS = {

@@ -44,7 +44,7 @@ def test_narrower_vectors(name, geometry, arch):
 
 def test_a_first_layer_copies_each_row_of_a_window_at_once():
     workload = parse_workload(f"conv2d {GEOMETRIES[5]} bias")
-    kernel = schedules.defaults(workload.problem, device.cpu())[0]
+    kernel = schedules.named("cpu.packed_gemm").default_candidate(workload.problem, device.cpu())
     assert kernel.config.merged
     checks.assert_right_and_repeatable(workload, device.cpu(), [kernel])
     grouped = parse_workload(f"conv2d {GEOMETRIES[5].replace('2x3x40', '2x6x40')} bias groups=2")

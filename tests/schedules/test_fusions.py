@@ -8,6 +8,7 @@ from tests import expressions
 from tests.support import slow
 from tvmops import device, schedules
 from tvmops.ir import reference
+from tvmops.ir.attention import Attention
 from tvmops.ir.convolution import WeightGradient
 from tvmops.logs.parsing import parse_workload
 from tvmops.ops import batchnorm, cross_entropy, expression_text
@@ -18,11 +19,12 @@ from tvmops.tuning import verify
 CORES = [
     ("dense 70x48 136x48 float16 bias", "70x136", "136 70x1 1"),
     ("dot 37x523 523x67 bfloat16", "37x67", "67 37x1"),
+    ("dense 3x130 67x130 float32", "3x67", "67 3x1"),
     ("dot 40x36 40x70 float32 transpose_a", "36x70", "70 36x1"),
     ("batch_dot 3x40x520 3x520x72 bfloat16", "3x40x72", "40x72 3x1x72 3x1x1"),
     ("conv2d 2x24x8x8 40x24x3x3 float16 padding=1", "2x40x8x8", "40x1x1 2x40x1x1 8x1"),
     ("conv2d 2x32x5x7 48x16x1x1 float16 groups=2 channels_last", "2x48x5x7", "48x1x1 2x1x5x7"),
-    ("conv2d 2x8x9x7 8x1x3x3 float16 groups=8 channels_last", "2x8x7x5", "8x1x1 7x1"),
+    ("conv2d 2x16x9x7 16x1x3x3 float16 groups=16 channels_last", "2x16x7x5", "16x1x1 7x1"),
     ("conv2d 2x3x17x15 24x3x7x7 float16 stride=2 padding=3", "2x24x9x8", "24x1x1 2x1x9x8"),
     ("layernorm 17x264 float16", "17x264", "264 17x1"),
     ("rmsnorm 5x1031 bfloat16", "5x1031", "1031 1"),
@@ -78,10 +80,10 @@ def with_batch_norm(core, epilogue):
 @pytest.mark.parametrize(
     ("epilogue", "hoisted"),
     [
-        (f"relu({BATCH_NORM}+r)", "relu(y*hoisted0+hoisted1+t4)"),
+        (f"relu({BATCH_NORM}+r)", "relu((y-t0)*hoisted0+t3+t4)"),
         (
             f"({BATCH_NORM})*min(relu({BATCH_NORM}+3),6)",
-            "(y*hoisted0+hoisted1)*min(relu(y*hoisted0+hoisted1+3.0),6.0)",
+            "((y-t0)*hoisted0+t3)*min(relu((y-t0)*hoisted0+t3+3.0),6.0)",
         ),
         ("relu(y*gamma+beta)*mean+variance", None),
     ],
@@ -157,4 +159,5 @@ def test_the_cases_reach_every_family(where):
     problems = [random_workload(*case, seed=0).problem for case in CORES]
     reached = {each.family for problem in problems for each in schedules.defaults(problem, where)}
     own = (each for each in schedules.FAMILIES if each.kind == where.kind and each.is_listed)
-    assert reached == {each for each in own if each.problem_types != (WeightGradient,)}  # unfused
+    fusing = (each for each in own if each.problem_types not in [(WeightGradient,), (Attention,)])
+    assert reached == {each for each in fusing if each.name != "cpu.total"}

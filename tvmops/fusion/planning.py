@@ -9,6 +9,7 @@ from tvmops.fusion import chains, layout
 from tvmops.fusion.choosing import Target
 from tvmops.fusion.groups import Core, Group
 from tvmops.fusion.patterns import PATTERNS, Matcher
+from tvmops.ir.convolution import Convolution
 from tvmops.ir.graph import Graph, Node
 from tvmops.ops.operator import Workload
 from tvmops.runtime import modes
@@ -62,6 +63,21 @@ def is_unmeasured(call: KernelCall, choice: Choice) -> bool:
     return choice.speedup is None and not call.obstacle
 
 
+def with_weight_in_place(decision: Decision) -> Decision:
+    """Some channels-last kernels read an NCHW weight, which saves a transpose at every call."""
+    group, call, choice, _ = decision
+    problem = call.problem
+    if not (choice.candidate and group.channels_last and isinstance(problem, Convolution)):
+        return decision
+    position = call.arrays["weight"]
+    weight, variant = group.inputs[position], replace(problem, keeps_oihw_weight=True)
+    kernel = choice.candidate.adapted(variant)
+    if not (kernel and weight.has_two_formats and weight.order == "contiguous"):
+        return decision
+    group = replace(group, images=group.images - {position})
+    return Decision(group, call._replace(variant=variant), replace(choice, candidate=kernel))
+
+
 def _match(
     graph: Graph, target: Target, mode: modes.Mode, expects_wins: bool, channels_last: set[Node]
 ) -> Plan:
@@ -103,7 +119,7 @@ def _decide(group: Group, target: Target, mode: modes.Mode, matcher: Matcher) ->
         call = call._replace(obstacle=f"{target.compiler} fuses it with more than a kernel can")
     decision = Decision(group, *target.decide(call, mode))
     if not group.gradient:
-        return decision
+        return with_weight_in_place(decision)
     backward = Decision(group, *target.decide(group.gradient, mode))
     if decision.choice.candidate and not backward.choice.candidate:
         refusal = replace(

@@ -51,6 +51,12 @@ class ConvolutionPass(Contraction):
     down: Window
     across: Window
     channels_last: bool
+    #: Whether the weight is as in NCHW though the images are channels-last. No workload has that.
+    keeps_oihw_weight: bool = False
+
+    @property
+    def has_ohwi_weight(self) -> bool:
+        return self.channels_last and not self.keeps_oihw_weight
 
     @property
     def taps(self) -> int:
@@ -71,8 +77,13 @@ class ConvolutionPass(Contraction):
     def weight(
         self, group: Any, filter_: Any, channel: Any, row: Any, column: Any
     ) -> tuple[Any, ...]:
-        within = (row, column, channel) if self.channels_last else (channel, row, column)
+        within = (row, column, channel) if self.has_ohwi_weight else (channel, row, column)
         return group, filter_, *within
+
+    def weight_position(self, channel: Any, row: Any, column: Any) -> Any:
+        """Within one filter."""
+        index, sizes = self.weight(0, 0, channel, row, column)[2:], self.weight_shape[2:]
+        return (index[0] * sizes[1] + index[1]) * sizes[2] + index[2]
 
     @property
     def x_shape(self) -> tuple[Any, ...]:

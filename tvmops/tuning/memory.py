@@ -14,6 +14,8 @@ from tvmops.tuning import timing
 
 Addresses = list[int]
 
+_LINE_BYTES = 64  # on which MXNet and PyTorch begin their arrays
+
 
 class Memory(Protocol):
     stream: int
@@ -38,8 +40,8 @@ class HostMemory:
         self._blocks: list[NDArray[Any]] = []
 
     def allocate(self, size: int) -> int:
-        self._blocks.append(np.empty(size, np.uint8))
-        return int(self._blocks[-1].ctypes.data)
+        self._blocks.append(np.empty(size + _LINE_BYTES, np.uint8))
+        return (int(self._blocks[-1].ctypes.data) + _LINE_BYTES) & -_LINE_BYTES
 
     def fill(self, address: int, size: int, byte: int) -> None:
         ctypes.memset(address, byte, size)

@@ -12,11 +12,12 @@ from tvmops.ir.attention import Attention
 from tvmops.ir.tensor import ITEM_BYTES
 from tvmops.schedules import script
 from tvmops.schedules.attention_operands import AttentionOperands, weight
-from tvmops.schedules.cpu.attention import blocks, heads
-from tvmops.schedules.cpu.attention.blocks import Block, Reader, Writer
+from tvmops.schedules.cpu.attention import heads
 from tvmops.schedules.cpu.attention.families import TiledConfig, partial_gradients
 from tvmops.schedules.cpu.attention.heads import Place
 from tvmops.schedules.cpu.attention.scores import QueryBlock
+from tvmops.schedules.cpu.primitives import blocks
+from tvmops.schedules.cpu.primitives.blocks import Block, Reader, Writer
 from tvmops.schedules.cpu.primitives.tasks import for_vectors, share_out
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.script import consecutive, steps, store, unravel, variable, when

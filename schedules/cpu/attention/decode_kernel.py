@@ -15,10 +15,11 @@ from tvmops.ir.compute.values import like
 from tvmops.ir.tensor import ITEM_BYTES
 from tvmops.schedules import script
 from tvmops.schedules.attention_operands import AttentionOperands, finite
-from tvmops.schedules.cpu.attention import blocks, heads
-from tvmops.schedules.cpu.attention.blocks import Block
+from tvmops.schedules.cpu.attention import heads
 from tvmops.schedules.cpu.attention.families import DecodeConfig, partial_results
 from tvmops.schedules.cpu.attention.heads import Place
+from tvmops.schedules.cpu.primitives import blocks
+from tvmops.schedules.cpu.primitives.blocks import Block
 from tvmops.schedules.cpu.primitives.tasks import for_vectors, share_out
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath, across_lanes
 from tvmops.schedules.script import assign, consecutive, steps, store, unravel, variable, widen

@@ -10,9 +10,9 @@ from tvmops.ir.compute.values import like
 from tvmops.ir.tensor import ITEM_BYTES
 from tvmops.schedules import script
 from tvmops.schedules.attention_operands import AttentionOperands, finite
-from tvmops.schedules.cpu.attention.blocks import Block
 from tvmops.schedules.cpu.attention.families import TiledConfig
 from tvmops.schedules.cpu.attention.scores import QueryBlock
+from tvmops.schedules.cpu.primitives.blocks import Block
 from tvmops.schedules.cpu.primitives.tasks import share_out
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.script import assign, steps, unravel, variable

@@ -5,7 +5,7 @@ from typing import Any
 from tvm.tirx.script import builder as T
 
 from tvmops.schedules.attention_operands import AttentionOperands
-from tvmops.schedules.cpu.attention.blocks import Reader, Writer
+from tvmops.schedules.cpu.primitives.blocks import Reader, Writer
 from tvmops.schedules.script import consecutive, store, widen
 
 #: A batch, a head and a row.

@@ -12,10 +12,11 @@ from tvm.tirx.script import builder as T
 
 from tvmops.ir.compute.values import like
 from tvmops.schedules.attention_operands import AttentionOperands
-from tvmops.schedules.cpu.attention import blocks, heads
-from tvmops.schedules.cpu.attention.blocks import Block, Reader, Writer
+from tvmops.schedules.cpu.attention import heads
 from tvmops.schedules.cpu.attention.families import TiledConfig
 from tvmops.schedules.cpu.attention.heads import Place
+from tvmops.schedules.cpu.primitives import blocks
+from tvmops.schedules.cpu.primitives.blocks import Block, Reader, Writer
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.script import consecutive, divide, steps, variable, when, widen
 

@@ -4,9 +4,8 @@ A task is one sample's block of as many channels as a vector has lanes. It packs
 with their padding and with the channels innermost, so the arithmetic is the same in both layouts.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +13,13 @@ from tvm.tirx.script import builder as T
 
 from tvmops.device import VectorUnit
 from tvmops.ir.convolution import ConvolutionPass, WeightGradient
-from tvmops.ir.problem import Input
 from tvmops.ir.tensor import ITEM_BYTES
 from tvmops.schedules import script
 from tvmops.schedules.cpu.gemm.depthwise import Config, partial_sums
+from tvmops.schedules.cpu.gemm.epilogue import hoist_epilogue
+from tvmops.schedules.cpu.gemm.images import Images
+from tvmops.schedules.cpu.gemm.matrices import Matrix
 from tvmops.schedules.cpu.primitives.tasks import for_vectors, share_out
-from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.implicit_gemm import traversals
 from tvmops.schedules.script import (
     assign,
@@ -29,11 +29,10 @@ from tvmops.schedules.script import (
     unravel,
     variable,
     when,
-    widen,
-    within,
 )
 from tvmops.schedules.traversal import Traversal
 
+_COLUMNS = 4  # of windows that are summed at once, to hide the latency of an FMA
 _RUN = 256  # pixels summed in one chain
 
 
@@ -45,13 +44,14 @@ def depthwise(config: Config, variant: ConvolutionPass, unit: VectorUnit) -> Any
         arrays = script.flat_arguments(
             (*conv.arguments, *partial_sums(conv)), ITEM_BYTES[conv.dtype]
         )
+        conv = hoist_epilogue(conv, arrays, unit.lanes)
         samples, groups, *_ = conv.sizes
         blocks = variable(steps(groups, unit.lanes))
         share_out(sum(each.size for each in conv.operands))
         with T.parallel(samples * blocks) as task:
             block, sample = unravel(task, blocks)
-            first = variable(block * unit.lanes)
-            count = variable(T.min(unit.lanes, groups - first))
+            count = variable(T.min(unit.lanes, groups))
+            first = variable(T.min(block * unit.lanes, groups - count))  # the last block overlaps
             own = _Block(conv, arrays, unit.lanes, sample, first, count)
             if isinstance(conv, WeightGradient):
                 _sum_pixels(own, config.rows, unit.registers - 2)
@@ -72,6 +72,9 @@ class _Band:
 
     def offset(self, row: Any, column: Any, lane: Any = 0) -> Any:
         return (row * self.width + column) * self._lanes + lane
+
+    def row(self, row: Any) -> Matrix:
+        return Matrix(self.buffer, variable(T.int64(0) + self.offset(row, 0)), self._lanes)
 
     def __getitem__(self, place: tuple[Any, Any]) -> Any:
         return self.buffer[self._pixel(*place)]
@@ -100,59 +103,22 @@ class _Block:
         self, band: _Band, name: str, image: tuple[Any, Any], top: Any, left: int, rows: Any
     ) -> None:
         """From a corner that may lie outside the image."""
-        shape = self.conv.image(self.conv.sizes.samples, self.conv.sizes.groups, 1, *image)
+        images = self._images(name, image)
         with T.serial(rows) as row:
-            with T.serial(band.width) as column:
-                band[row, column] = self.zeros
-
-            def copy(lane: Any, x: Any, width: int) -> None:
-                at = consecutive(_offset(shape, self._index(lane, top + row, x)), width)
-                packed = self._along_memory(band.offset(row, x - left, lane), width)
-                store(band.buffer, packed, widen(self.arrays[name][at]))
-
-            begin = T.int64(max(left, 0))
-            with when(within(top + row, image[0])):
-                self._for_vectors(begin, T.max(T.min(left + band.width, image[1]), begin), copy)
+            corner, target = (self.sample, top + row, left, self.first), band.row(row)
+            images.read_padded(target, corner, band.width, self.count)
 
     def write_row(self, totals: _Band, y: Any) -> None:
         """Of the result, through the epilogue."""
-        conv = self.conv
+        image = self.conv.image_of(self.conv.domain)
+        corner = self.sample, y, 0, self.first
+        self._images(self.conv.result, image).write(
+            totals.row(0).read, corner, image[1], self.count
+        )
 
-        def write(lane: Any, x: Any, width: int) -> None:
-            index = self._index(lane, y, x)
-
-            def read(tensor: Input) -> Any:
-                last = conv.channels_last
-                varies = any(tensor.followed(conv.image(False, last, False, False, not last)))
-                at = consecutive(
-                    T.int64(0) + tensor.offset(conv.domain, index), width if varies else 1
-                )
-                return widen(self.arrays[tensor.name][at])
-
-            total = variable(totals.buffer[self._along_memory(totals.offset(0, x, lane), width)])
-            inputs = {each.name: read(each) for each in conv.fusion.inputs}
-            at = consecutive(_offset(conv.domain, index), width)
-            store(self.arrays[conv.result], at, conv.fusion.after(VectorMath(), total, inputs))
-
-        self._for_vectors(T.int64(0), conv.image_of(conv.domain)[1], write)
-
-    def _index(self, lane: Any, y: Any, x: Any) -> tuple[Any, ...]:
-        return self.conv.image(self.sample, self.first + lane, 0, y, x)
-
-    def _for_vectors(self, begin: Any, end: Any, visit: Callable[[Any, Any, int], None]) -> None:
-        """Call `visit(lane, x, width)` along the memory of these columns of a row."""
-        widths = list(dict.fromkeys([self.lanes, 4, 1]))
-        if self.conv.channels_last:
-            with T.serial(begin, end) as x:
-                for_vectors(T.int64(0), self.count, widths, lambda at, width: visit(at, x, width))
-        else:
-            with T.serial(self.count) as lane:
-                for_vectors(begin, end, widths, lambda at, width: visit(lane, at, width))
-
-    def _along_memory(self, start: Any, width: int) -> Any:
-        """The places in a band of neighbours in an image's memory."""
-        stride = 1 if self.conv.channels_last else self.lanes
-        return T.Ramp(start, T.int64(stride), width) if width > 1 else start
+    def _images(self, name: str, image: tuple[Any, Any]) -> Images:
+        shape = self.conv.image(self.conv.sizes.samples, self.conv.sizes.groups, 1, *image)
+        return Images(self.conv, self.arrays, self.lanes, name, shape, is_depthwise=True)
 
 
 def _convolve(block: _Block, rows: int) -> None:
@@ -166,22 +132,27 @@ def _convolve(block: _Block, rows: int) -> None:
             filters.offset(0, tap, lane),
             block.arrays["weight"][channel * conv.taps + tap],
         )
-    totals = _Band(1, across.windows * len(across.phases), block.lanes)
+    columns = _COLUMNS if len(across.phases) == 1 else 2
+    runs = steps(across.windows, columns)
+    totals = _Band(1, runs * columns * len(across.phases), block.lanes)
+
+    def convolve_run(band: _Band, row: Any, left: Any, taps_y: Sequence[int]) -> None:
+        for phase_x, taps_x in enumerate(across.phases):
+            sums = [variable(block.zeros) for _ in range(columns)]
+            for tap_y, tap_x in itertools.product(taps_y, taps_x):
+                weight = variable(filters[0, tap_y * conv.across.taps + tap_x])
+                for i, total in enumerate(sums):
+                    assign(total, total + _under(band, conv, row, left + i, tap_y, tap_x) * weight)
+            for i, total in enumerate(sums):
+                totals[0, (left + i) * len(across.phases) + phase_x] = total
 
     def convolve_band(band: _Band, top: Any, count: Any) -> None:
         with T.serial(count) as row:
             for phase_y, taps_y in enumerate(down.phases):
                 y = variable((top + row) * len(down.phases) + phase_y)
                 with when(y < conv.image_of(conv.domain)[0]):
-                    with T.serial(across.windows) as column:
-                        for phase_x, taps_x in enumerate(across.phases):
-                            terms = (
-                                _under(band, conv, row, column, tap_y, tap_x)
-                                * filters[0, tap_y * conv.across.taps + tap_x]
-                                for tap_y, tap_x in itertools.product(taps_y, taps_x)
-                            )
-                            x = column * len(across.phases) + phase_x
-                            totals[0, x] = _sum(terms, block.zeros)
+                    with T.serial(runs) as run:
+                        convolve_run(band, row, run * columns, taps_y)
                     block.write_row(totals, y)
 
     _for_bands(block, conv.operands[0].name, rows, convolve_band)
@@ -230,7 +201,7 @@ def _for_bands(
 ) -> None:
     """Call `visit(band, its first row of windows, their count)` with each band packed."""
     down, across = traversals(block.conv)
-    band = _Band(_span(down, rows), _span(across, across.windows), block.lanes)
+    band = _Band(_span(down, rows), _span(across, across.windows + _COLUMNS - 1), block.lanes)
     with T.serial(steps(down.windows, rows)) as step:
         top = variable(step * rows)
         count = variable(T.min(rows, down.windows - top))
@@ -250,15 +221,3 @@ def _under(band: _Band, conv: ConvolutionPass, row: Any, column: Any, *tap: int)
     axes = zip(traversals(conv), (row, column), tap, strict=True)
     y, x = (window * each.stride + each.shift(own) for each, window, own in axes)
     return band[y, x]
-
-
-def _sum(terms: Iterable[Any], zeros: Any) -> Any:
-    total = variable(zeros)
-    for term in terms:
-        assign(total, total + term)
-    return total
-
-
-def _offset(shape: tuple[Any, ...], index: tuple[Any, ...]) -> Any:
-    axes = zip(shape, index, strict=True)
-    return functools.reduce(lambda total, axis: total * axis[0] + axis[1], axes, 0)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tvm.tirx.script import builder as T
 
+from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.tasks import for_vectors
 from tvmops.schedules.script import consecutive, divide, steps, store, variable, when, widen
 
@@ -24,6 +25,13 @@ class Matrix(NamedTuple):
 
     def read(self, row: Any, column: Any, width: int = 1) -> Any:
         return widen(self.array[consecutive(self.offset(row, column), width)])
+
+    def write(self, row: Any, column: Any, value: Any) -> None:
+        store(self.array, consecutive(self.offset(row, column), value.ty.dtype.lanes), value)
+
+    def clear(self, first: Any, rows: Any, columns: Any, lanes: int) -> None:
+        below = self._replace(start=self.offset(first, 0))
+        blocks.copy(lambda row, column, width: _zeros(width), below.write, rows, columns, lanes)
 
     def copy(self, row: Any, column: Any, count: Any, packed_row: "PackedRow") -> None:
         packed_row.fill(0, count, lambda at, width: self.read(row, column + at, width))
@@ -56,9 +64,7 @@ class PackedRow(NamedTuple):
             for_vectors(begin, end, (4, 1), put)
 
     def clear(self, begin: Any, end: Any) -> None:
-        self.fill(
-            begin, end, lambda at, width: T.Broadcast(T.float32(0), width) if width > 1 else 0.0
-        )
+        self.fill(begin, end, lambda at, width: _zeros(width))
 
     def for_runs(
         self,
@@ -83,3 +89,7 @@ def for_runs(
         skipped = variable(first - run * length)
         begin, end = variable(T.max(skipped, 0)), variable(T.min(skipped + count, length))
         visit(run, begin, end, skipped)
+
+
+def _zeros(width: int) -> Any:
+    return T.Broadcast(T.float32(0), width) if width > 1 else T.float32(0)

@@ -29,7 +29,7 @@ class Config:
 
 class PackedGemm(Family[Contraction, Contraction, Config]):
     name = "cpu.packed_gemm"
-    revision = 2
+    revision = 3
     problem_types = (Contraction,)
     kind = "cpu"
     config_type = Config
@@ -48,10 +48,7 @@ class PackedGemm(Family[Contraction, Contraction, Config]):
         return problem.unsized if is_taken else None
 
     def fits(self, config: Config, variant: Contraction, device: Device) -> bool:
-        # The accumulators, a row of B and a broadcast element of A should about fill the registers.
-        registers = VECTOR_UNITS[device.arch].registers
-        needed = (config.rows + 1) * config.vectors + 1
-        return 0.75 * registers <= needed <= registers
+        return VECTOR_UNITS[device.arch].is_filled_by(config.rows, config.vectors)
 
     def suits(self, config: Config, variant: Contraction, problem: Contraction) -> bool:
         if config.merged and not _can_merge_taps(problem):

@@ -15,12 +15,14 @@ from tvmops.ir.gemm import Contraction, GemmSizes
 from tvmops.ir.problem import Fusion
 from tvmops.ir.tensor import ITEM_BYTES
 from tvmops.schedules import script
+from tvmops.schedules.cpu.gemm.epilogue import hoist_epilogue
 from tvmops.schedules.cpu.gemm.matrices import Matrix, PackedRow
 from tvmops.schedules.cpu.gemm.operands import Operands
 from tvmops.schedules.cpu.gemm.packed import Config, partial_accumulators, task_sizes
 from tvmops.schedules.cpu.gemm.phases import PhaseFilters, PhaseResult
+from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.registers import RegisterTile
-from tvmops.schedules.cpu.primitives.tasks import for_vectors
+from tvmops.schedules.cpu.primitives.tasks import for_vectors, share_of
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.script import (
     assign,
@@ -44,6 +46,7 @@ def packed_gemm(config: Config, variant: Contraction, lanes: int) -> Any:
         problem = variant.symbolic(script.symbol)
         arguments = *problem.arguments, *partial_accumulators(problem)
         arrays = script.flat_arguments(arguments, ITEM_BYTES[problem.dtype], (), problem.integers)
+        problem = hoist_epilogue(problem, arrays, lanes)
         gemm, columns = task_sizes(problem), config.vectors * lanes
         work = T.max(gemm.m, config.rows) * steps(gemm.n, columns) * columns * gemm.k
         tasks = divide(work * gemm.batch if config.apart else work, WORK_PER_TASK)
@@ -80,9 +83,9 @@ class _Multiplication:
         n_blocks = variable(steps(panels, self._most_panels))
         k_blocks = variable(T.max(steps(gemm.k, config.depth), 1))
         with T.serial(n_blocks) as n_block, T.serial(k_blocks) as k_block:
-            first_panel, self._panels = _share(panels, n_blocks, n_block)
+            first_panel, self._panels = share_of(panels, n_blocks, n_block)
             self._left = variable(first_panel * self._columns)
-            self._k, self._depth = _share(gemm.k, k_blocks, k_block)
+            self._k, self._depth = share_of(gemm.k, k_blocks, k_block)
             self._pack_transposed_b() if self.operands.transpose_b else self._pack_b()
             self._multiply_block()
 
@@ -130,11 +133,17 @@ class _Multiplication:
                 with T.serial(T.int64(columns)) as j:
                     row = PackedRow(copies.array, j * pitch, self.lanes)
                     b.copy(column(j), self._k, self._depth, row)
-            with T.serial(self._depth) as k, T.unroll(columns) as j:
-                value = (
-                    b.read(column(j), self._k + k) if isinstance(b, Matrix) else copies.read(j, k)
-                )
-                T.buffer_store(self._b, value, [self._b_row(panel, k), j])
+
+            def read(j: Any, k: Any, width: int) -> Any:
+                if isinstance(b, Matrix):
+                    return b.read(column(j), self._k + k, width)
+                return copies.read(j, k, width)
+
+            def write(k: Any, j: Any, value: Any) -> None:
+                place = [self._b_row(panel, k), consecutive(j, value.ty.dtype.lanes)]
+                T.buffer_store(self._b, value, place)
+
+            blocks.copy_transposed(read, write, columns, self._depth, self.lanes)
 
     def _pack_a(self, packed: Any, strip: Any, top: Any) -> None:
         """Rows past the edge repeat the last one too."""
@@ -159,7 +168,7 @@ class _Multiplication:
             band, cut = unravel(task, bands)
             top = variable(band * (config.strips * rows))
             strips = variable(T.min(config.strips, steps(self.gemm.m - top, rows)))
-            first, panels = _share(self._panels, cuts, cut)
+            first, panels = share_of(self._panels, cuts, cut)
             with when(panels > 0), T.serial(strips) as strip:
                 self._pack_a(a, strip, top + strip * rows)
             with T.serial(first, first + panels) as panel, T.serial(strips) as strip:
@@ -213,9 +222,3 @@ class _Multiplication:
             count = variable(T.min(self._columns, gemm.n - left))
             widths = (self.lanes, 1) if operands.reads_vectors else (1,)
             operands.y.for_vectors(top + i, left, count, widths, store_vector)
-
-
-def _share(total: Any, parts: Any, index: Any) -> tuple[Any, Any]:
-    """Where a part begins, and its size, when `total` is cut into nearly equal parts."""
-    start = variable(divide(total * index, parts))
-    return start, variable(divide(total * (index + 1), parts) - start)

@@ -17,6 +17,12 @@ def share_out(elements: Any) -> None:
     T.evaluate(T.call_extern("int64", "tvmops_limit_tasks", divide(elements, _ELEMENTS_PER_TASK)))
 
 
+def share_of(total: Any, parts: Any, index: Any) -> tuple[Any, Any]:
+    """Where a part begins, and its size, when `total` is cut into nearly equal parts."""
+    start = variable(divide(total * index, parts))
+    return start, variable(divide(total * (index + 1), parts) - start)
+
+
 def for_steps(count: Any, visit: Callable[[Any], None], pause: Callable[[], None] | None) -> None:
     """If `pause` is given, it is called after each short run of steps."""
     if pause is None:

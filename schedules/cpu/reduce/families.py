@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvmops.device import VECTOR_UNITS, Device
+from tvmops.ir.problem import Problem
 from tvmops.ir.reduction import Reduction
+from tvmops.schedules.cpu.reduce.total import is_whole_total
+from tvmops.schedules.family import Candidate
 from tvmops.schedules.reduction import ReductionFamily, has_readable_inputs
 
 #: The most elements that a task reduces in one go, to find them in the cache again.
@@ -59,6 +62,13 @@ class _CpuReduction(ReductionFamily[Variant, Any]):
     def variant(self, problem: Reduction, device: Device) -> Variant | None:
         lanes = VECTOR_UNITS[device.arch].lanes
         return Variant(problem.unsized, lanes) if has_readable_inputs(problem) else None
+
+    def space(self, problem: Problem, device: Device) -> list[Candidate]:
+        """A sum for `CpuTotal` could win here, and then be refused for its error."""
+        return [] if is_whole_total(problem) else super().space(problem, device)
+
+    def default_candidate(self, problem: Problem, device: Device) -> Candidate | None:
+        return None if is_whole_total(problem) else super().default_candidate(problem, device)
 
     def works_in_place(self, config: Any, variant: Variant) -> bool:
         """No two vectors overlap, and once softmax has kept an exponential it needs x no more."""

@@ -31,6 +31,7 @@ NUMBERS = {name: number for number, name in DTYPES.items()}
 CREATE = "MXNDArrayCreateEx64", "MXNDArrayCreate64"
 IS_BLOCKED = "_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv", "_ZNK5mxnet7NDArray5Chunk6IsDNNLEv"
 IN_PLAIN_LAYOUT = ("_ZNK5mxnet7NDArray15Reorder2DefaultEv",)
+QUEUE_PLAIN_LAYOUT = ("_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv",)  # in place
 FORGET_LAYOUT = (
     "_ZN5mxnet7NDArray20InvalidateMKLDNNDataEv",
     "_ZN5mxnet7NDArray18InvalidateDNNLDataEv",

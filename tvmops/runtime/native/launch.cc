@@ -12,6 +12,7 @@
 #include <cstring>
 #include <mutex>
 #include <string>
+#include <vector>
 
 extern "C" {
 int TVMFFIEnvSetStream(int32_t device_type, int32_t device_id, void* stream, void** previous);
@@ -28,7 +29,8 @@ struct Kernel {
 
 namespace {
 
-// Threads claim small tasks as they go, so that a slow or shared core holds nobody up.
+// Each thread begins with its own run of small tasks, whose memory its cache may still hold. It
+// then takes those that others have left, so that a slow or shared core holds nobody up.
 constexpr int kTasksPerThread = 64;
 
 thread_local int team_size = 1;
@@ -38,6 +40,10 @@ thread_local bool has_team = false;
 struct TaskGroup {  // TVMParallelGroupEnv
   void* barrier;
   int32_t size;
+};
+
+struct alignas(64) TaskCounter {
+  std::atomic<int> taken{0};
 };
 
 // Stands in for TVM's thread pool, which ignores taskset, hangs after a fork and competes with
@@ -50,8 +56,14 @@ int ParallelLaunch(int (*task)(int, TaskGroup*, void*), void* closure, int) {
   has_team = true;
   int failed = 0;
   TaskGroup group{nullptr, task_count};
-#pragma omp parallel for num_threads(team_size) schedule(dynamic) reduction(| : failed)
-  for (int id = 0; id < group.size; ++id) failed |= task(id, &group, closure);
+  const int threads = team_size;
+  std::vector<TaskCounter> counters(threads);
+#pragma omp parallel num_threads(threads) reduction(| : failed)
+  for (int turn = 0; turn < threads; ++turn) {
+    const int owner = (omp_get_thread_num() + turn) % threads;
+    const int first = owner * group.size / threads, end = (owner + 1) * group.size / threads;
+    for (int id; (id = first + counters[owner].taken++) < end;) failed |= task(id, &group, closure);
+  }
   return failed;
 }
 

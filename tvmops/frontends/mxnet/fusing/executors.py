@@ -8,7 +8,7 @@ import mxnet as mx
 from tvmops import device, frontends
 from tvmops.errors import TvmopsError
 from tvmops.frontends.call import Array, Call, Runner
-from tvmops.frontends.mxnet.fusing import rewriting
+from tvmops.frontends.mxnet.fusing import onednn, rewriting
 from tvmops.frontends.mxnet.fusing.importing import Importer
 from tvmops.frontends.mxnet.fusing.symbols import Symbol
 from tvmops.frontends.mxnet.hook import MXNetHook
@@ -31,7 +31,7 @@ def create(
     if symbol.makes_sparse_arrays:
         return None
     try:
-        own = _fused(symbol, arrays, compilation, mode)
+        own, weights = _fused(symbol, arrays, compilation, mode)
     except mx.MXNetError:  # the block's own executor will say what is wrong with the arrays
         return None
     except TvmopsError:  # a kernel did not load, which has been warned of
@@ -41,12 +41,14 @@ def create(
     if own is None:
         return None
     positions = {each.others["name"]: position for position, each in enumerate(symbol.variables)}
-    return bind(own, [positions[name] for name in own.list_inputs()])
+    run = bind(own, [positions[name] for name in own.list_inputs()])
+    return onednn.with_plain_inputs(run, [positions[name] for name in weights])
 
 
 def _fused(
     symbol: Symbol, arrays: Sequence[Array], compilation: Compilation, mode: modes.Mode
-) -> Any:
+) -> tuple[Any, list[str]]:
+    """With the names of the weights that oneDNN may have rearranged."""
     target = _target(arrays[0])
     importer = Importer(
         target.device.kind == "cuda", mx.autograd.is_training(), mx.autograd.is_recording()
@@ -58,9 +60,10 @@ def _fused(
         calls = importer.calls_of_the_hook(each for each in graph.nodes if each not in replaced)
         pinned = mode if compilation.prepare(calls, target, mode) and not table.is_patched else None
     if not (plan.taken or pinned):
-        return None
+        return None, []
     routes = _Routes(target, mode)
-    return rewriting.fused(symbol, graph, plan, routes.number_of, pinned).loaded()
+    weights = [] if importer.on_gpu else onednn.weights_of(plan.groups)
+    return rewriting.fused(symbol, graph, plan, routes.number_of, pinned).loaded(), weights
 
 
 def _target(array: Array) -> Target:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tvmops.frontends.mxnet import builds
-from tvmops.frontends.mxnet.fusing import cores, pointwise, rearranging
+from tvmops.frontends.mxnet.fusing import cores, onednn, pointwise, rearranging
 from tvmops.frontends.mxnet.fusing.symbols import VARIABLE, Entry, Operation, Symbol, Type
 from tvmops.fusion.groups import Core
 from tvmops.ir.expression import apply
@@ -76,6 +76,8 @@ class Importer:
                 else:
                     node = self._core(node, in_onednn) or self._other(node, in_onednn)
             graph.add(node)
+        if in_onednn and not graph.needs_gradients:
+            onednn.free_convolutions(graph)
         return graph
 
     def calls_of_the_hook(self, nodes: Iterable[Node]) -> list[tuple[str, KernelCall]]:

@@ -16,6 +16,7 @@ from tvmops.frontends.torch.fusing import importing, inductor
 from tvmops.frontends.torch.fusing.custom_op import Format
 from tvmops.fusion.groups import Core, Group
 from tvmops.fusion.patterns import PATTERNS, Matcher
+from tvmops.fusion.planning import Decision, with_weight_in_place
 from tvmops.ir.gemm import Gemm
 from tvmops.ir.graph import RowMean
 from tvmops.runtime import modes, table
@@ -52,7 +53,10 @@ class Subgraph:
             return route
         mode = modes.FALLBACK if modes.current() is modes.FALLBACK else self._mode
         target = inductor.target(device)
-        call, choice = target.decide(group.call, mode)
+        decision = Decision(group, *target.decide(group.call, mode))
+        group, call, choice, _ = with_weight_in_place(decision)
+        if not _reads_them_as_they_lie(group):
+            return route
         router = target.router(call.workload, mode)
         arguments = [each for each in self._module.graph.nodes if each.op == "placeholder"]
         places = [arguments.index(each.source) for each in group.inputs]
@@ -72,7 +76,7 @@ class Subgraph:
         return route
 
     def _match(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Group | None:
-        """None unless one kernel computes all of it, from the tensors as they lie."""
+        """None unless one kernel computes all of it."""
         stand_ins = [
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in tensors
         ]
@@ -88,7 +92,11 @@ class Subgraph:
         for core in (each for each in imported.nodes if isinstance(each, Core | RowMean)):
             for pattern in PATTERNS:
                 group = Matcher().match(pattern, core, self._channels_last)
-                if group and _is_whole(group, results) and _fits(group, self._channels_last):
+                if (
+                    group
+                    and _is_whole(group, results)
+                    and group.channels_last == self._channels_last
+                ):
                     inputs = [replace(each, source=originals[each.source]) for each in group.inputs]
                     return replace(group, inputs=inputs)
         return None
@@ -114,9 +122,9 @@ def _is_whole(group: Group, results: Any) -> bool:
     return reads_arguments and [each.source for each in group.outputs] == list(results)
 
 
-def _fits(group: Group, channels_last: bool) -> bool:
+def _reads_them_as_they_lie(group: Group) -> bool:
     wanted = formats(group)
-    return group.channels_last == channels_last and all(
+    return all(
         own in ("as traced", value.order)
         or (value.order == "contiguous" and not value.has_two_formats)
         for value, own in zip(group.inputs, wanted, strict=True)
