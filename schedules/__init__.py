@@ -11,6 +11,7 @@ from tvmops.schedules.cpu.gemm.packed import PackedGemm
 from tvmops.schedules.cpu.gemm.winograd import CpuWinograd
 from tvmops.schedules.cpu.reduce.families import CpuSplitRows, CpuWholeRows
 from tvmops.schedules.cpu.reduce.total import CpuTotal
+from tvmops.schedules.cuda.attention.families import MmaAttention, MmaAttentionBackward
 from tvmops.schedules.cuda.gemm.depthwise import Depthwise
 from tvmops.schedules.cuda.gemm.depthwise_wgrad import DepthwiseWgrad
 from tvmops.schedules.cuda.gemm.generic import GenericCudaDot
@@ -46,6 +47,8 @@ FAMILIES: list[AnyFamily] = [
     DecodeAttention(),
     TiledAttention(),
     GenericCpuAttention(),
+    MmaAttention(),
+    MmaAttentionBackward(),
     GenericCudaAttention(),
     CpuTotal(),
     CpuWholeRows(),

@@ -145,6 +145,17 @@ static void Resume(Thread& thread, int first_block) {
   setcontext(&thread.start);
 }
 
+// A warp goes as far as it can alone, so that a missing barrier shows.
+static void RunAhead(Thread* lanes, int count, int first_block) {
+  const Barrier& barrier = blocks[lanes->rank].warps[lanes->index / 32].barrier;
+  for (int round = -1; round != barrier.round;) {
+    round = barrier.round;
+    for (int lane = 0; lane < count; ++lane) {
+      if (!lanes[lane].is_done) Resume(lanes[lane], first_block);
+    }
+  }
+}
+
 static void Launch(int grid, int cluster_size, int threads, int shared_bytes,
                    std::function<void()> function) {
   constexpr size_t kStack = 1 << 17;
@@ -160,8 +171,11 @@ static void Launch(int grid, int cluster_size, int threads, int shared_bytes,
       makecontext(&team[i].start, RunThread, 0);
     }
     while (!std::all_of(team.begin(), team.end(), [](Thread& each) { return each.is_done; })) {
-      for (Thread& thread : team) {
-        if (!thread.is_done) Resume(thread, first);
+      for (int rank = 0; rank < cluster_size; ++rank) {
+        for (int turn = 0, warps = (threads + 31) / 32; turn < warps; ++turn) {
+          const int warp = first / cluster_size % 2 ? warps - 1 - turn : turn;
+          RunAhead(&team[rank * threads + 32 * warp], min(32, threads - 32 * warp), first);
+        }
       }
     }
   }

@@ -1,5 +1,5 @@
-// The instructions of the GEMM kernels, from their descriptions in the PTX manual.
-// cp.async copies as late as it may. TMA and wgmma finish at once.
+// The instructions of the GEMM and attention kernels, from their descriptions in the PTX manual.
+// cp.async spoils its target at once, and copies as late as it may. TMA and wgmma finish at once.
 #include <deque>
 
 #include "emulated_cuda.h"
@@ -26,6 +26,18 @@ static void load_words(uint& word, uint address) { memcpy(&word, Byte(Own(addres
 static void load_words(uint& low, uint& high, uint address) {
   Require(address % 8 == 0);
   load_words(low, address), load_words(high, address + 4);
+}
+static void load_words(uint& a, uint& b, uint& c, uint& d, uint address) {
+  Require(address % 16 == 0);
+  load_words(a, b, address), load_words(c, d, address + 8);
+}
+template <class... Words> static void store_global(const void* to, Words... words) {
+  const uint all[] = {__builtin_bit_cast(uint, words)...};
+  Require(uintptr_t(to) % sizeof all == 0);
+  memcpy(const_cast<void*>(to), all, sizeof all);
+}
+template <class... Words> static void store_shared(uint to, Words... words) {
+  store_global(Byte(Own(to)), words...);
 }
 static uint elect() { return self->index % 32 == 0; }
 static void nothing(...) {}
@@ -56,6 +68,8 @@ static std::deque<std::vector<Copy>> copy_groups[8][1024];
 static void copy_async(uint to, const void* from, uint size) {
   auto& groups = copy_groups[self->rank][self->index];
   Require(to % 16 == 0 && (!size || uintptr_t(from) % 16 == 0));
+  Require(to < 4 * blocks[self->rank].shared.size());
+  memset(Byte(Own(to)), 0xFF, 16);
   if (groups.empty()) groups.emplace_back();
   groups.back().push_back({to, from, size});
 }
@@ -74,6 +88,8 @@ static void load_matrices(uint& a, uint& b, uint& c, uint& d, uint address) {
   const int lane = self->index % 32;
   const auto rows = Exchange(address);
   uint* words[] = {&a, &b, &c, &d};
+  for (int other = lane & ~7; other < lane; ++other) Require((rows[other] ^ address) % 128);  // no bank conflict
+  Require(address % 16 == 0);
   for (int matrix = 0; matrix < 4; ++matrix) {
     for (int own = 0; own < 2; ++own) {
       int row = lane / 4, column = lane % 4 * 2 + own;

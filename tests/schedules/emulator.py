@@ -1,6 +1,7 @@
 """Runs a CUDA kernel's generated source on the CPU, to check its logic without a GPU.
 
-It says nothing of speed or of data races. These functions import TVM, so only workers call them.
+It says nothing of speed, and finds only some data races.
+These functions import TVM, so only workers call them.
 """
 
 import contextlib
@@ -42,6 +43,7 @@ WRAPPERS = {
     PTX + r"wgmma_tf32_(ss|rs)\w+m64n(\d+)k8\w+": r"wgmma_tf32_\1<\2>",
     PTX + r"ld_\w*shared\w*_b32": "load_words",
     PTX + r"ld_\w+": "load_accumulators",
+    PTX + r"st_vec_(shared|global)\w+": r"store_\1",
     PTX + r"cp_async_cg\w+": "copy_async",
     PTX + r"cp_async_commit\w+": "commit_copies",
     PTX + r"cp_async_wait\w+_(\d+)\(\)": r"await_copies(\1)",
@@ -61,6 +63,7 @@ WRAPPERS = {
     r"<bf16\b": "<nv_bfloat16",
 }
 C_TYPES = {"int": ctypes.c_int, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
+C_TYPES |= {"uint": ctypes.c_uint, "uint64_t": ctypes.c_uint64}
 
 
 def verify(candidate, workload):

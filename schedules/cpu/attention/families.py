@@ -53,9 +53,8 @@ class TiledAttention(Family[Attention, Attention, TiledConfig]):
         return problem.unsized
 
     def fits(self, config: TiledConfig, variant: Attention, device: Device) -> bool:
-        registers = VECTOR_UNITS[device.arch].registers
-        needed = (config.rows + 1) * config.vectors + 1
-        return 0.75 * registers <= needed <= registers and (variant.backward or config.tasks == 1)
+        is_filled = VECTOR_UNITS[device.arch].is_filled_by(config.rows, config.vectors)
+        return is_filled and (variant.backward or config.tasks == 1)
 
     def default(self, problem: Attention, device: Device) -> TiledConfig:
         tasks = 8 if problem.backward else 1

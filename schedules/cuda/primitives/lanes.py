@@ -56,7 +56,10 @@ class ScalarMath(ExactMath):
     is_exact: bool = True  # whether exp must be that good for large arguments too
 
     def exp(self, x: Value) -> Value:
-        return T.exp(x) if self.is_exact else _approximate("ex2", x * math.log2(math.e))
+        return T.exp(x) if self.is_exact else self.exp2(x * math.log2(math.e))
+
+    def exp2(self, x: Value) -> Value:
+        return _approximate("ex2", x)
 
     def rsqrt(self, x: Value) -> Value:
         return T.rsqrt(x)

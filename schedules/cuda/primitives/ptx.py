@@ -36,6 +36,18 @@ def pack_pair(low: Any, high: Any, dtype: str) -> Any:
     return word
 
 
+def round_to_tf32(value: Any, capability: int) -> Any:
+    """As a word. mma.sync itself would truncate. Only from Hopper on is it one instruction."""
+    word = variable(T.uint32(0))
+    run(f"cvt.{'rn' if capability >= 90 else 'rna'}.tf32.f32", word, value)
+    return word
+
+
+def registers(count: int, dtype: str) -> list[Any]:
+    """New ones, for an instruction's results."""
+    return elements(T.alloc_local((count,), dtype), 0, count)
+
+
 def elements(buffer: Any, first: Any, count: int) -> list[Any]:
     """Consecutive registers, as an instruction's operands."""
     return [buffer[first + offset] for offset in range(count)]

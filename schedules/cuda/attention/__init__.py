@@ -1,0 +1,1 @@
+"""Attention on the tensor cores, with the scores in registers."""
