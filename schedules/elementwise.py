@@ -11,7 +11,6 @@ from tvmops.schedules.family import Config, Family
 @dataclass(frozen=True)
 class CpuConfig:
     vectors: int  # registers in one step
-    prefetch: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class CpuElementwise(_ElementwiseFamily[CpuConfig]):
     name = "cpu.elementwise"
     kind = "cpu"
     config_type = CpuConfig
-    choices = {"vectors": (1, 4), "prefetch": (0, 1)}
+    choices = {"vectors": (1, 4)}
 
     def default(self, problem: Elementwise, device: Device) -> CpuConfig:
         return CpuConfig(vectors=4)
@@ -44,8 +43,7 @@ class CpuElementwise(_ElementwiseFamily[CpuConfig]):
     def prim_func(self, config: CpuConfig, variant: Elementwise, device: Device) -> Any:
         from tvmops.schedules.cpu.elementwise_kernel import elementwise
 
-        width = config.vectors * VECTOR_UNITS[device.arch].lanes
-        return elementwise(variant, width, bool(config.prefetch))
+        return elementwise(variant, config.vectors * VECTOR_UNITS[device.arch].lanes)
 
 
 class CudaElementwise(_ElementwiseFamily[CudaConfig]):

@@ -7,15 +7,14 @@ from tvm.tirx.script import builder as T
 from tvmops.ir.elementwise import Elementwise
 from tvmops.ir.tensor import ITEM_BYTES
 from tvmops.schedules import script
-from tvmops.schedules.cpu.primitives.tasks import for_vectors, prefetch, share_out
+from tvmops.schedules.cpu.primitives.tasks import for_vectors, share_out
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.script import consecutive, store, variable, widen
 
 _CHUNK = 1 << 12
-_AHEAD = 512  # elements
 
 
-def elementwise(variant: Elementwise, width: int, prefetches: bool) -> Any:
+def elementwise(variant: Elementwise, width: int) -> Any:
     def body() -> None:
         problem = variant.symbolic(script.symbol)
         (size,), arrays = (
@@ -23,11 +22,7 @@ def elementwise(variant: Elementwise, width: int, prefetches: bool) -> Any:
             script.flat_arguments(problem.arguments, ITEM_BYTES[problem.dtype]),
         )
 
-        loaded_names = {each.name for each in problem.inputs}
-
         def apply(start: Any, count: int) -> None:
-            for name, array in arrays.items() if prefetches and count > 1 else ():
-                prefetch(array, start + _AHEAD, count, for_writing=name not in loaded_names)
             index = consecutive(start, count)
             loaded = {each.name: arrays[each.name][index] for each in problem.inputs}
             at = loaded if problem.is_copy else {name: widen(each) for name, each in loaded.items()}

@@ -6,10 +6,26 @@ from tvm.tirx.script import builder as T
 
 from tvmops.schedules.attention_operands import AttentionOperands
 from tvmops.schedules.cpu.primitives.blocks import Reader, Writer
-from tvmops.schedules.script import consecutive, store, widen
+from tvmops.schedules.script import consecutive, store, variable, widen
 
 #: A batch, a head and a row.
 Place = tuple[Any, Any, Any]
+
+
+class Rows:
+    """Of keys or values, where they lie. Those past `count` repeat the last."""
+
+    def __init__(self, operands: AttentionOperands, name: str, first: Place, count: Any) -> None:
+        self._array, self._start = operands.array(name), variable(operands.start(name, *first))
+        self.pitch, self.columns = operands.problem.view(name).row, operands.problem.shape(name)[3]
+        self._read = reader(operands, name, first, count)
+
+    def read(self, row: Any, column: Any, lanes: int = 1) -> Any:
+        return self._read(row, column, lanes)
+
+    def read_transposed(self, column: Any, row: Any) -> Any:
+        """The row must exist."""
+        return self._array[self._start + row * self.pitch + column]
 
 
 def reader(

@@ -14,7 +14,7 @@ from tvmops.ir.compute.values import like
 from tvmops.schedules.attention_operands import AttentionOperands
 from tvmops.schedules.cpu.attention import heads
 from tvmops.schedules.cpu.attention.families import TiledConfig
-from tvmops.schedules.cpu.attention.heads import Place
+from tvmops.schedules.cpu.attention.heads import Place, Rows
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.blocks import Block, Reader, Writer
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
@@ -33,8 +33,6 @@ class QueryBlock:
         self.read_scaled_q = heads.scaled(self.reader("q"), operands.scale)
         self._q = self.transposed(self.read_scaled_q, self._problem.width)
         self.scores = self.new_block(config.keys)
-        self.k = Block(config.keys, self._problem.width, lanes)
-        self.v = Block(config.keys, self._problem.value_width, lanes)
 
     def new_block(self, rows: int) -> Block:
         """With a column for each query."""
@@ -56,12 +54,22 @@ class QueryBlock:
         )
         blocks.copy_transposed(read, write, width, self.count, self.lanes)
 
-    def multiply(self, a: Block, b: Block, write: Writer, rows: Any, depth: Any) -> None:
+    def multiply(self, a: Block | Rows, b: Block, write: Writer, rows: Any, depth: Any) -> None:
         blocks.multiply(a.read, b, write, (rows, depth), self._tile)
 
-    def multiply_transposed(self, a: Block, b: Block, write: Writer, keys: Any) -> None:
+    def multiply_transposed(self, a: Block | Rows, b: Block, write: Writer, keys: Any) -> None:
         """Sums over the keys."""
-        blocks.multiply(lambda i, k: a.read(k, i), b, write, (a.columns, keys), self._tile)
+
+        def multiply(own: Block | Rows) -> None:
+            blocks.multiply(own.read_transposed, b, write, (a.columns, keys), self._tile)
+
+        if isinstance(a, Block):
+            multiply(a)
+            return
+        with when(a.pitch == a.columns):
+            multiply(a)
+        with when(a.pitch != a.columns):  # rows that lie far apart may share the cache's sets
+            multiply(self._copied(a, keys))
 
     @contextlib.contextmanager
     def key_blocks(self) -> Iterator[tuple[Any, Any]]:
@@ -75,9 +83,7 @@ class QueryBlock:
         with T.serial(steps(end, size)) as number:
             key = variable(number * size)
             keys = variable(T.min(end - key, size))
-            for name, block in {"k": self.k, "v": self.v}.items():
-                read = heads.reader(self._operands, name, (batch, key_head, key), keys)
-                blocks.copy(read, block.write, self.padded(keys), block.columns, self.lanes)
+            self.k, self.v = (self._rows(name, (batch, key_head, key), keys) for name in "kv")
             self.multiply(self.k, self._q, self.scores.write, keys, self._problem.width)
             self._add_mask(key, keys)
             if self._problem.causal:
@@ -87,6 +93,16 @@ class QueryBlock:
     def padded(self, keys: Any) -> Any:
         """To whole register tiles."""
         return variable(steps(keys, self._config.rows) * self._config.rows)
+
+    def _rows(self, operand: str, first: Place, keys: Any) -> Block | Rows:
+        """In float32."""
+        rows = Rows(self._operands, operand, first, keys)
+        return rows if self._problem.dtype == "float32" else self._copied(rows, keys)
+
+    def _copied(self, rows: Rows, keys: Any) -> Block:
+        block = Block(self._config.keys, rows.columns, self.lanes)
+        blocks.copy(rows.read, block.write, self.padded(keys), rows.columns, self.lanes)
+        return block
 
     @property
     def _tile(self) -> tuple[int, int]:

@@ -8,7 +8,10 @@ from tvm.tirx.script import builder as T
 
 from tvmops.ir.compute.values import constant
 from tvmops.schedules.cpu.primitives.registers import RegisterTile, transposed
+from tvmops.schedules.cpu.primitives.tasks import for_vectors
 from tvmops.schedules.script import consecutive, divide, steps, variable, when
+
+_UNROLL = 4
 
 #: From a row, a column and a number of lanes, to that many float32 values of the row.
 Reader = Callable[[Any, Any, int], Any]
@@ -34,6 +37,9 @@ class Block:
 
     def read(self, row: Any, column: Any, lanes: int = 1) -> Any:
         return self.buffer[T.int64(row), consecutive(T.int64(column), lanes)]
+
+    def read_transposed(self, column: Any, row: Any) -> Any:
+        return self.read(row, column)
 
     def write(self, row: Any, column: Any, value: Any) -> None:
         place = T.int64(row), consecutive(T.int64(column), value.ty.dtype.lanes)
@@ -105,8 +111,14 @@ def multiply(
 
     def multiply_tile(top: Any, height: int, left: Any, vectors: int) -> None:
         accumulators = RegisterTile(height, vectors, b.lanes)
-        with T.serial(T.int64(depth)) as k:
-            accumulators.add_outer_product(lambda i: a(top + i, k), b.buffer, k, left)
+
+        def add(first: Any, count: int) -> None:
+            with T.unroll(count) as u:
+                accumulators.add_outer_product(
+                    lambda i: a(top + i, first + u), b.buffer, first + u, left
+                )
+
+        for_vectors(T.int64(0), T.int64(depth), (_UNROLL, 1), add)
         for i, j, vector in accumulators:
             write(top + i, left + j, vector)
 
