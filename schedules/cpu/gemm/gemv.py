@@ -16,7 +16,7 @@ _FEWEST_WEIGHTS = 1 << 13  # below which packing costs next to nothing
 class Config:
     rows: int  # of A, that are multiplied at once
     streams: int  # rows of B as it is stored, that are read at once
-    prefetch: int  # whether the next of those are fetched meanwhile
+    prefetch: int  # whether what follows those is fetched meanwhile
 
 
 class CpuGemv(Family[Gemm, Gemm, Config]):

@@ -22,6 +22,7 @@ _ELEMENTS_PER_TASK = 1 << 15  # of B, below which waking a thread does not pay
 #: Of a task. Along B's rows they are a stream, which must be long.
 _COLUMNS = {True: 96, False: 2048}
 _LINE_BYTES = 64
+_AHEAD = 512  # elements of a stream along k
 _RUN = 128  # terms that are summed in one chain, where each lane is a column
 
 
@@ -85,22 +86,19 @@ class _Task:
     def along_k(self) -> None:
         """B's rows are the result's columns, so each accumulator is summed across its lanes."""
         (_, m, _, k), config, lanes = self.problem.sizes, self.config, self._lanes
-        with (
-            T.serial(steps(self.columns, config.streams)) as group,
-            T.serial(steps(m, config.rows)) as band,
-        ):
-            top, first = band * config.rows, group * config.streams
+        groups = variable(steps(self.columns, config.streams))
+        with T.serial(groups) as group, T.serial(steps(m, config.rows)) as band:
+            top = band * config.rows
             rows = [self._row_of_a(top + i) for i in range(config.rows)]
-            streams = [
-                self._row_of_b(self.left + T.min(first + j, self.columns - 1))
-                for j in range(config.streams)
-            ]
+            # Each stream goes through neighbouring rows, as the hardware's prefetcher expects.
+            own = [T.min(group + j * groups, self.columns - 1) for j in range(config.streams)]
+            streams = [self._row_of_b(self.left + each) for each in own]
             places = list(itertools.product(range(config.rows), range(config.streams)))
             vectors = {place: variable(T.Broadcast(T.float32(0), lanes)) for place in places}
 
             def multiply(start: Any, count: int) -> None:
                 for stream in streams if count == self._line else ():
-                    self._prefetch(stream, start, count)
+                    self._prefetch(stream, 0, start + _AHEAD, count)
                 for depth in (start + each for each in range(0, count, lanes)):
                     weights = [variable(each.read(0, depth, lanes)) for each in streams]
                     for (i, j), total in vectors.items():
@@ -108,7 +106,7 @@ class _Task:
 
             for_vectors(T.int64(0), k, list(dict.fromkeys([self._line, lanes])), multiply)
             for (i, j), total in vectors.items():
-                self.totals[top + i, first + j] = across_lanes(T.Add, total)
+                self.totals[top + i, own[j]] = across_lanes(T.Add, total)
         done = divide(k, lanes) * lanes
         with T.serial(done, k) as depth, T.serial(m) as i, T.serial(self.columns) as j:
             term = self._row_of_a(i).read(0, depth) * self._b.read(self.left + j, depth)
@@ -128,7 +126,7 @@ class _Task:
 
                 def multiply(start: Any, width: int) -> None:
                     for stream in streams if width == self._line else ():
-                        self._prefetch(stream, start, width)
+                        self._prefetch(stream, count, start, width)
                     lanes = min(width, self._lanes)
                     for column in (start + each for each in range(0, width, lanes)):
                         weights = [variable(each.read(0, column, lanes)) for each in streams]
@@ -173,6 +171,6 @@ class _Task:
     def _row_of_b(self, row: Any, column: Any = 0) -> Matrix:
         return self._b._replace(start=variable(self._b.offset(row, column)))
 
-    def _prefetch(self, stream: Matrix, column: Any, count: int) -> None:
+    def _prefetch(self, stream: Matrix, row: int, column: Any, count: int) -> None:
         if self.config.prefetch:
-            prefetch(stream.array, stream.offset(self.config.streams, column), count, False)
+            prefetch(stream.array, stream.offset(row, column), count, False)
