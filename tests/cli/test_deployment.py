@@ -1,13 +1,14 @@
-"""`tvmops build --output` and `tvmops logs merge`."""
+"""`tvmops build --output`, `tvmops logs merge` and `tvmops logs export`."""
 
 import pytest
 
 import tvmops
 from tests.cli.test_commands import run
-from tests.support import log_a_call, make_record, run_script
+from tests.support import log_a_call, make_comparison, make_record, run_script
 from tvmops import device
 from tvmops.logs import log
 from tvmops.logs.parsing import parse_workload
+from tvmops.logs.records import Settings
 
 ONE, TWO = (parse_workload(f"softmax {rows}x8 float32") for rows in (1, 2))
 
@@ -46,6 +47,27 @@ def test_merging_adds_each_record_once_to_its_devices_log(tmp_path):
     mixed = run(f"logs merge {tmp_path}/in --output {tmp_path}/out.jsonl", status=2)
     assert "one kind of device" in mixed
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_an_export_has_each_workloads_latest_kernel_with_all_its_comparisons(tmp_path):
+    def compared(workload, framework, speedup, **changes):
+        comparison = make_comparison(framework, Settings(), waited=speedup)
+        return make_record(workload, comparisons=[comparison], **changes)
+
+    command = f"logs export --target llvm --output {tmp_path}/mine.jsonl"
+    log.append(
+        log.path_for(device.cpu()), [make_record(ONE), compared(TWO, "torch", 9, revision=0)]
+    )
+    assert "no winner" in run(command, status=2)
+    generic = {"family": "cpu.generic_dot", "config": {"rows": 4, "columns": 64}}
+    records = [compared(ONE, "numpy", 1, **generic), compared(ONE, "torch", 2)]
+    records += [compared(ONE, "mxnet", 3), compared(ONE, "torch", 4)]
+    log.append(log.path_for(device.cpu()), records)
+    run(command)
+    assert "exists already" in run(command, status=2)
+    (record,) = log.read(tmp_path / "mine.jsonl").records
+    speedups = {each.framework: each.timings["waited"].speedup for each in record.comparisons}
+    assert (record.workload, speedups) == (str(ONE), {"torch": 4, "mxnet": 3})
 
 
 def test_merging_names_what_it_leaves_out_and_spares_other_files(tmp_path):

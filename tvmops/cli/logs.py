@@ -18,7 +18,7 @@ from tvmops.errors import InputError, TvmopsError
 from tvmops.logs import log
 from tvmops.logs.records import Record
 from tvmops.ops import OPERATORS
-from tvmops.tuning.targets import devices_here
+from tvmops.tuning.targets import Target, devices_here
 
 
 @click.group(invoke_without_command=True)
@@ -88,6 +88,37 @@ def merge(sources: tuple[Path, ...], output: Path | None) -> None:
         display.show(f"{_add_new(path, records)} of {len(records)} record(s) added to {path}")
     if problems := [problem for each in found for problem in each.problems]:
         raise TvmopsError("\n".join(["these were left out:", *problems]))
+
+
+@logs.command()
+@common.target_options
+@click.option("--output", type=common.OUTPUT, help="A new file. Default: named for the device.")
+def export(target: Target, output: Path | None) -> None:
+    """Write your winners for a device, in the form in which tvmops ships logs."""
+    device = target.find()
+    path = output or Path(log.path_for(device).name)
+    if not (winners := _to_contribute(device)):
+        raise InputError(
+            f"your logs have no winner for {device} that was timed against a framework"
+        )
+    if path.exists():
+        raise InputError(f"{path} exists already; name a new file with --output")
+    log.append(path, winners)
+    display.show(f"{len(winners)} winner(s) for {device} written to {path}")
+
+
+def _to_contribute(device: Device) -> list[Record]:
+    """Each workload's latest, with every caller's latest comparison of that same kernel."""
+    yours = (path for path in log.paths() if path.parent == folders.log_dir())
+    records = (record for path in yours for record in log.read(path).records)
+    usable = [r for r in records if r.comparisons and not (r.definition or r.staleness(device))]
+    winners = []
+    for _, (latest, *earlier) in sorted(log.winners_in(usable).items()):
+        alike = [r for r in earlier if (r.family, r.config) == (latest.family, latest.config)]
+        comparisons = (each for record in (*alike[::-1], latest) for each in record.comparisons)
+        by_caller = {(each.framework, each.settings): each for each in comparisons}
+        winners.append(msgspec.structs.replace(latest, comparisons=tuple(by_caller.values())))
+    return winners
 
 
 def _add_new(path: Path, records: list[Record]) -> int:
