@@ -20,6 +20,7 @@ from tvmops.schedules.cuda.reduce.tiling import (
 from tvmops.schedules.reduction import ReductionFamily, has_readable_inputs, varies_by
 
 _WORKING_REGISTERS = 28
+_MOST_CLUSTER_THREADS = 4096  # a cluster of twice as many never finishes under racecheck
 _OVERHANG = 1 << 22  # no tile's offsets reach further past the array
 
 
@@ -152,6 +153,7 @@ class CudaWholeRows(_CudaReduction):
         has_clusters = device.capability >= 90 and variant.problem.formula.passes == 1
         if (
             (config.cluster > 1 and not has_clusters)
+            or config.threads * config.cluster > _MOST_CLUSTER_THREADS
             or config.narrowing > (1 if access.is_contiguous else access.vector)
             or (config.lean and not _can_be_lean(variant.problem))
         ):
