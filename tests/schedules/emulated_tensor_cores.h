@@ -60,7 +60,7 @@ template <class Lanes> static double Tf32OfA(const Lanes& lanes, int row, int k)
   return Tf32(lanes[row % 8 * 4 + k % 4][row / 8 + k / 4 * 2]);
 }
 
-// cp.async, ldmatrix and mma.sync
+// cp.async, ldmatrix, stmatrix and mma.sync
 
 struct Copy { uint to; const void* from; uint size; };
 static std::deque<std::vector<Copy>> copy_groups[8][1024];
@@ -97,6 +97,16 @@ static void load_matrices(uint& a, uint& b, uint& c, uint& d, uint address) {
       memcpy(reinterpret_cast<char*>(words[matrix]) + 2 * own, Byte(Own(rows[8 * matrix + row])) + 2 * column, 2);
     }
   }
+}
+
+// Each eight lanes name the rows of one matrix. Of each, a lane has two neighbours in row `lane / 4`.
+static void store_matrices(uint address, uint a, uint b, uint c, uint d) {
+  const int lane = self->index % 32;
+  const auto rows = Exchange(address);
+  const uint words[] = {a, b, c, d};
+  for (int other = lane & ~7; other < lane; ++other) Require((rows[other] ^ address) % 128);  // no bank conflict
+  Require(address % 16 == 0);
+  for (int matrix = 0; matrix < 4; ++matrix) store_word(rows[8 * matrix + lane / 4] + lane % 4 * 4, words[matrix]);
 }
 
 template <class Half>

@@ -49,6 +49,7 @@ WRAPPERS = {
     PTX + r"cp_async_wait\w+_(\d+)\(\)": r"await_copies(\1)",
     PTX + r"ldmatrix\w+_trans_\w+": "load_matrices<true>",
     PTX + r"ldmatrix\w+": "load_matrices<false>",
+    PTX + r"stmatrix\w+": "store_matrices",
     PTX + r"mma\w+_(b?f16)_f32": r"mma<\1>",
     PTX + r"mbarrier_init\w+": "barrier_init",
     PTX + r"mbarrier_arrive\w+cluster\w+": "barrier_arrive_in_cluster",

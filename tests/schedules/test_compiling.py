@@ -11,7 +11,6 @@ from tvmops.compiler import codegen
 from tvmops.logs.parsing import parse_workload
 from tvmops.schedules.cuda.gemm import hopper
 
-MOST_SPILLED = 32  # bytes, of the largest mma.sync tile on sm_120
 FAMILIES_BY_CAPABILITY = {
     80: ["cuda.mma_gemm"],
     90: ["cuda.hopper_gemm", "cuda.mma_gemm"],
@@ -47,11 +46,15 @@ TRAINING = [
 def test_every_cuda_family_compiles_for_each_architecture_that_it_claims(worker, capability, text):
     gpu = device.nominal_gpu(capability)
     candidates = schedules.defaults(parse_workload(text).problem, gpu)
-    assert [each.family.name for each in candidates[:-1]] == FAMILIES_BY_CAPABILITY[capability]
+    expected = FAMILIES_BY_CAPABILITY[capability]
+    if capability >= 90 and "float32" not in text:
+        expected = [*expected, "cuda.tma_mma_gemm"]
+    names = [each.family.name for each in candidates[:-1]]
+    assert names == expected or ("float32" in text and names == [*expected, "cuda.fma_gemm"])
     for candidate in candidates:
         used = checks.resources(worker, candidate)
         assert used.code_bytes > 1000
-        assert used.spilled_bytes <= (MOST_SPILLED if capability == 120 else 0), candidate
+        assert used.spilled_bytes == 0, candidate
         assert used.shared_bytes <= gpu.shared_bytes
 
 
@@ -64,6 +67,12 @@ def test_the_defaults_for_training_do_not_spill(worker, capability, sample):
         assert own
         for candidate in own:
             assert checks.resources(worker, candidate).spilled_bytes == 0, (text, candidate)
+
+
+def test_the_mma_default_leaves_registers_for_a_residual_of_odd_rows(worker):
+    text = "dense 4097x4096 4099x4096 float16 bias activation=gelu epilogue=y+r r=4097x4099"
+    default = schedules.defaults(parse_workload(text).problem, device.nominal_gpu(80))[0]
+    assert checks.resources(worker, default).spilled_bytes == 0
 
 
 def test_wgmmas_that_read_registers_stay_asynchronous(worker):

@@ -38,6 +38,7 @@ class Epilogue:
     lane: Any
     subtiles: Subtiles | None  # without them, float32 is stored straight from the accumulators
     spare_registers: int = 0  # during the main loop
+    uses_stmatrix: bool = False  # for half precision, from Hopper on
 
     def __post_init__(self) -> None:
         self._held: dict[str, Any] = {}
@@ -121,14 +122,28 @@ class Epilogue:
         residual, blocks, subtile = self._residual, subtiles.width // 8, subtiles.next()
         if residual:
             self._bring_in(residual, band * self._pieces + piece, subtile)
-        with T.unroll(blocks) as block:
+        layout, dtype = (subtiles.width, self.destination.widest), str(self.destination.array.dtype)
+
+        def places(block: Any) -> list[Any]:
             rows = [divide(self.lane, 4) + 8 * half for half in range(2)]
-            layout = subtiles.width, self.destination.widest
-            places = [subtile + ptx.swizzled(row, self._column(block), *layout) for row in rows]
-            known = {residual.name: list(map(residual.pair, places))} if residual else {}
-            pairs = self._finished(accumulators, band, piece * blocks + block, known)
-            for at, pair in zip(places, pairs, strict=True):
-                _store_pair(subtiles.shared, at, pair, str(self.destination.array.dtype))
+            return [subtile + ptx.swizzled(row, self._column(block), *layout) for row in rows]
+
+        def finished(block: Any, own: list[Any]) -> Pairs:
+            known = {residual.name: list(map(residual.pair, own))} if residual else {}
+            return self._finished(accumulators, band, piece * blocks + block, known)
+
+        if self.uses_stmatrix and dtype != "float32":
+            with T.unroll(blocks // 2) as i:
+                pairs = [pair for at in (2 * i, 2 * i + 1) for pair in finished(at, places(at))]
+                row, column = remainder(self.lane, BAND), 16 * i + 8 * divide(self.lane, BAND)
+                address = subtiles.shared.ptr_to([subtile + ptx.swizzled(row, column, *layout)])
+                words = [_packed(pair, dtype) for pair in pairs]
+                ptx.run("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *words)
+        else:
+            with T.unroll(blocks) as block:
+                own = places(block)
+                for at, pair in zip(own, finished(block, own), strict=True):
+                    _store_pair(subtiles.shared, at, pair, dtype)
         subtiles.send(subtile, *self._corner(band, piece))
 
     def _bring_in(self, residual: Residual, number: Any, subtile: Any) -> None:
@@ -178,5 +193,8 @@ def _store_pair(shared: Any, at: Any, pair: list[Any], dtype: str) -> None:
         both.fill(0, pair.__getitem__)
         both.store(0, shared, at >> 1)
     else:
-        word = ptx.pack_pair(variable(pair[0]), variable(pair[1]), dtype)
-        ptx.run("st.shared.b32", shared.ptr_to([at]), word)
+        ptx.run("st.shared.b32", shared.ptr_to([at]), _packed(pair, dtype))
+
+
+def _packed(pair: list[Any], dtype: str) -> Any:
+    return ptx.pack_pair(variable(pair[0]), variable(pair[1]), dtype)

@@ -23,11 +23,11 @@ from tvmops.schedules.traversal import Traversal
 TILE_K = LINE  # one 128-byte row, the widest that TMA swizzles
 SUBTILE = 16 * LINE  # elements in the unit of a warp's stores
 STORE_SUBTILES = 2  # per warp: one is filled while the other leaves
+RESERVED_BYTES = 1024  # of shared memory, for each block
 
 _WORKING_REGISTERS = 32  # of a thread, besides its accumulators
 _FRAGMENT_REGISTERS = 16  # of one band's stage, if it is multiplied from registers
 _DEEP = 1024  # a k at which the main loop outweighs the epilogue
-_RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Config:
         """The blocks that fit a multiprocessor. With two, one multiplies while the other stores."""
 
         def fit(blocks: int) -> bool:
-            shared_bytes = blocks * self.shared_bytes + (blocks - 1) * _RESERVED_BYTES
+            shared_bytes = blocks * self.shared_bytes + (blocks - 1) * RESERVED_BYTES
             ceded = self._registers_with_ceded(variant, blocks) if is_swapped(variant) else None
             has_registers = self._needed_registers(variant) <= (ceded or self._registers(blocks))
             return has_registers and shared_bytes <= device.shared_bytes
@@ -146,11 +146,7 @@ class HopperGemm(TensorCoreFamily[Config]):
 
     def variant(self, problem: Contraction, device: Device) -> Variant | None:
         variant = super().variant(problem, device) if device.arch == "sm_90a" else None
-        if variant is None or not isinstance(problem, ConvolutionPass):
-            return variant
-        images, folded = ImplicitGemm.of(problem).im2col, variant.lowering.folded(problem)
-        traversals = (folded.staged(images) if folded else images).traversals
-        return variant if all(map(_tma_can_follow, traversals)) else None
+        return variant if variant and tma_can_load(problem, variant.lowering) else None
 
     def fits(self, config: Config, variant: Variant, device: Device) -> bool:
         return (
@@ -230,6 +226,13 @@ def is_swapped(variant: Variant) -> bool:
 def producer_registers(variant: Variant) -> int:
     """That it keeps, if it cedes any. A wgrad's holds a tap and a channel for each box."""
     return 56 if variant.is_wgrad else 40
+
+
+def tma_can_load(problem: Contraction, lowering: Lowering) -> bool:
+    if not isinstance(problem, ConvolutionPass):
+        return True
+    images, folded = ImplicitGemm.of(problem).im2col, lowering.folded(problem)
+    return all(map(_tma_can_follow, (folded.staged(images) if folded else images).traversals))
 
 
 def _tma_can_follow(traversal: Traversal) -> bool:

@@ -43,11 +43,14 @@ class KLoop:
         self._steps_per_pair = steps(self._count_positions(), splits)
         self.steps = self._steps_per_pair * (len(bf16x3.PAIRS) if self._is_bf16x3 else 1)
 
-    def walk(self) -> Callable[[], list[Step]]:
-        """A function that gives the next step, of A and of B, each time that it runs."""
+    def walk(self, skipped: int = 0) -> Callable[[], list[Step]]:
+        """A function that gives the next step, of A and of B, each time that it runs.
+
+        Only a loop of one pair of terms may begin with some steps `skipped`.
+        """
         count = variable(self._steps_per_pair)
         end = variable((self._tile.split + 1) * count)
-        position, pair = variable(end - count), variable(T.int32(0))
+        position, pair = variable(end - count + skipped), variable(T.int32(0))
 
         def next_step() -> list[Step]:
             terms, places = [0, 0], self._locate(variable(position))

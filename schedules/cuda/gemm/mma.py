@@ -102,8 +102,10 @@ class MmaGemm(TensorCoreFamily[Config]):
             return self.fullest(_FOR_WGRAD, problem, device)
         gemm = multiplied(problem, variant.lowering)
         # BF16x3's totals, TF32's rounding and im2col's addresses each need more registers.
-        warps_n = 2 if isinstance(problem, Gemm) and problem.dtype != "float32" else 4
-        large = Config(128, 128, tile_k=32, warps_m=2, warps_n=warps_n, stages=4)
+        # So do some epilogues, and the code for Blackwell.
+        is_plain = isinstance(problem, Gemm) and problem.dtype != "float32"
+        has_room = is_plain and not variant.has_hungry_epilogue and device.capability < 100
+        large = Config(128, 128, tile_k=32, warps_m=2, warps_n=2 if has_room else 4, stages=4)
         is_busy = count_tiles(128, 128, gemm) >= device.multiprocessors
         if is_busy and self.candidate(large, problem, device):
             return large

@@ -19,13 +19,12 @@ from tvmops.schedules.cuda.gemm.mma import Config
 from tvmops.schedules.cuda.gemm.subtiles import BAND, StoredSubtiles
 from tvmops.schedules.cuda.gemm.tensor_cores import split_k_cluster
 from tvmops.schedules.cuda.gemm.variant import Variant
+from tvmops.schedules.cuda.gemm.warp_mma import MMA_K, LoadFragment, WarpMma
 from tvmops.schedules.cuda.primitives import ptx
-from tvmops.schedules.script import assign, divide, remainder, store, variable, when
+from tvmops.schedules.script import assign, divide, remainder, variable, when
 
 _GROUP = 8
 _PAST_ANY_K = 2**30
-_MMA_COLUMNS = 8
-_MMA_K = 16  # half-precision elements, or half as many of TF32
 
 
 def mma_gemm(config: Config, variant: Variant, device: Device) -> Any:
@@ -53,8 +52,7 @@ class _Block:
         rows, self._columns = config.tile_m // config.warps_m, config.tile_n // config.warps_n
         self._top = divide(self._warp, config.warps_n) * rows
         self._left = remainder(self._warp, config.warps_n) * self._columns
-        # The warp's grid of mma.syncs.
-        self._down, self._across = rows // BAND, self._columns // _MMA_COLUMNS
+        self._bands = rows // BAND
 
         self._shared = kernel.allocate_shared(config.shared_bytes, alignment=128)
         b_at = config.stages * config.tile_m * config.tile_k
@@ -64,9 +62,7 @@ class _Block:
         self._loaders = [tiles.loader(start, thread, config.threads) for tiles, start in starts]
         self._k_loop = kernel.k_loop(tile)
         self._next_step = self._k_loop.walk()
-        self._accumulators = T.alloc_local((4 * self._down * self._across,), "float32")
-        self._a_words = T.alloc_local((2 * 4 * self._down,), "uint32")
-        self._b_words = T.alloc_local((2 * 2 * self._across,), "uint32")
+        self._mma = WarpMma(kernel.variant, rows, self._columns)
         self._loaded, self._reading, self._writing = (variable(T.int32(0)) for _ in range(3))
 
     def run(self) -> None:
@@ -84,11 +80,11 @@ class _Block:
         y = kernel.destination_of(tile)
         subtiles = self._subtiles(y) if kernel.has_subtiles else None
         corner = kernel.stack_of(tile), tile.top + self._top, tile.left + self._left
-        epilogue = Epilogue(y, *corner, self._down, BAND, width, self._lane, subtiles)
+        epilogue = Epilogue(y, *corner, self._bands, BAND, width, self._lane, subtiles)
         self._await_stages(unfinished=self._config.stages - 2)
         self._load_fragments(0)
 
-        totals = self._k_loop.accumulate(self._accumulators, self._multiply)
+        totals = self._k_loop.accumulate(self._mma.accumulators, self._multiply)
 
         self._await_stages(unfinished=0)  # the result leaves through their memory
         cluster_split_k.add(tile.split, self._thread, totals, lambda: epilogue.write(totals))
@@ -100,9 +96,8 @@ class _Block:
         )
 
     def _multiply(self, count: Any) -> None:
-        stages, slices = self._config.stages, self._config.tile_k // _MMA_K
-        with T.unroll(self._accumulators.shape[0]) as i:
-            store(self._accumulators, i, 0.0)
+        stages, slices = self._config.stages, self._config.tile_k // MMA_K
+        self._mma.clear()
         with T.serial(count, unroll=False):
             for index in range(slices):
                 if index == slices - 1:
@@ -115,7 +110,9 @@ class _Block:
                 self._load_fragments((index + 1) % slices)
                 if index == 0:
                     self._load_stage()
-                self._multiply_fragments(index)
+                if self._kernel.variant.problem.tf32:
+                    self._mma.round_to_tf32(index, self._kernel.capability)
+                self._mma.multiply(index)
 
     def _load_stage(self) -> None:
         # A branch would keep the copies from mixing with the MMAs.
@@ -130,36 +127,9 @@ class _Block:
         T.evaluate(T.cuda.cta_sync())
 
     def _load_fragments(self, index: int) -> None:
-        """Slice `index` of a stage, into the half of the registers that is not in use."""
-        lane, stage, k = self._lane, self._reading, _MMA_K * index
-        with T.unroll(self._down) as i:
-            words, top = self._a_fragment(index, i), self._top + BAND * i
-            self._a.load_fragment(words, stage, top, k, lane, is_k_first=False)
-        with T.unroll(self._across // 2) as j:
-            words = self._b_fragment(index, 2 * j) + self._b_fragment(index, 2 * j + 1)
-            left = self._left + 2 * _MMA_COLUMNS * j
-            self._b.load_fragment(words, stage, left, k, lane, is_k_first=True)
+        def loader(tiles: CopiedTiles, start: Any, is_k_first: bool) -> LoadFragment:
+            return lambda words, further, k: tiles.load_fragment(
+                words, self._reading, start + further, k, self._lane, is_k_first
+            )
 
-    def _round_fragments(self, index: int) -> None:
-        """To TF32. mma.sync itself would truncate. Only from Hopper on is it one instruction."""
-        cvt = f"cvt.{'rn' if self._kernel.capability >= 90 else 'rna'}.tf32.f32"
-        a = ptx.elements(self._a_words, index % 2 * 4 * self._down, 4 * self._down)
-        b = ptx.elements(self._b_words, index % 2 * 2 * self._across, 2 * self._across)
-        for word in a + b:
-            ptx.run(cvt, word, T.reinterpret("float32", word))
-
-    def _multiply_fragments(self, index: int) -> None:
-        variant = self._kernel.variant
-        if variant.problem.tf32:
-            self._round_fragments(index)
-        operand, k = ptx.TYPES[variant.dtype], _MMA_K // variant.halves
-        mma = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{operand}.{operand}.f32"
-        with T.unroll(self._down) as i, T.unroll(self._across) as j:
-            own = ptx.elements(self._accumulators, 4 * (i * self._across + j), 4)
-            ptx.run(mma, *own, *self._a_fragment(index, i), *self._b_fragment(index, j), *own)
-
-    def _a_fragment(self, index: int, i: Any) -> list[Any]:
-        return ptx.elements(self._a_words, 4 * (index % 2 * self._down + i), 4)
-
-    def _b_fragment(self, index: int, j: Any) -> list[Any]:
-        return ptx.elements(self._b_words, 2 * (index % 2 * self._across + j), 2)
+        self._mma.load(index, loader(self._a, self._top, False), loader(self._b, self._left, True))

@@ -19,12 +19,15 @@ from tvmops.schedules.script import narrow, unravel
 #: Starts the copy of one box to an address, and tells a barrier. It may take a multicast mask.
 LoadBox = Callable[..., None]
 
-_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global{}.mbarrier::complete_tx::bytes{}"
+_LOAD = "cp.async.bulk.tensor.4d.shared::{}.global{}.mbarrier::complete_tx::bytes{}"
 _STORE = "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group"
 _TFLOAT32 = 11  # of CUtensorMapDataType
 
 
 class _TensorMap:
+    #: Whose shared memory a load names: the "cluster"'s, or the "cta"'s.
+    scope = "cluster"
+
     def __init__(self, name: str, rounds: bool) -> None:
         self._rounds = rounds  # float32 to TF32
         self._map = T.Var(f"{name}_map", T.handle("tensormap").ty)
@@ -45,7 +48,7 @@ class _TensorMap:
 
     def _load(self, mode: str, address: Any, place: list[Any], *rest: Any, mask: Any) -> None:
         masks = [] if mask is None else [T.Cast("uint16", mask)]
-        instruction = _LOAD.format(mode, ".multicast::cluster" if masks else "")
+        instruction = _LOAD.format(self.scope, mode, ".multicast::cluster" if masks else "")
         ptx.run(instruction, address, T.address_of(self._map), *place, *rest, *masks)
 
 

@@ -1,4 +1,4 @@
-"""The tiles of shared memory that TMA fills and empties, and that wgmma reads."""
+"""The tiles of shared memory that TMA fills and empties, and that wgmma or ldmatrix reads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from tvmops.schedules.cuda.gemm.k_loop import Step
 from tvmops.schedules.cuda.gemm.source import Source
 from tvmops.schedules.cuda.gemm.subtiles import BAND
 from tvmops.schedules.cuda.gemm.variant import LINE
+from tvmops.schedules.cuda.gemm.warp_mma import LoadFragment
 from tvmops.schedules.cuda.primitives import ptx
 from tvmops.schedules.cuda.primitives.pipeline import Pipeline
-from tvmops.schedules.script import assign, unravel, variable, when
+from tvmops.schedules.script import assign, divide, remainder, unravel, variable, when
 
 #: A wgmma descriptor counts in units of eight elements. This is its upper word: the 128-byte
 #: swizzle, and the distance between groups of eight rows.
@@ -26,13 +27,16 @@ class OperandTiles:
 
     With k along its rows a tile is one box; otherwise it is a box for every line of its extent.
     Each of the blocks that share the tile loads a slice of every box for all of them.
+    The stages follow each other, unless they are `pitch` apart.
     """
 
-    def __init__(self, source: Source, offset: int, extent: int, sharers: int) -> None:
+    def __init__(
+        self, source: Source, offset: int, extent: int, sharers: int, pitch: int | None = None
+    ) -> None:
         self._offset, self.extent, self._sharers = offset, extent, sharers
         self.dtype, self.halves = str(source.array.dtype), source.item_bytes // 2
         self.k_major, self.size = source.operand.k_major, extent * TILE_K
-        self._line = LINE // self.halves
+        self._line, self._pitch = LINE // self.halves, pitch or self.size
         self._box_rows = (extent if self.k_major else self._line) // sharers
         self.tensor_map = tensor_maps.of_operand(source, self._box_rows)
 
@@ -47,7 +51,7 @@ class OperandTiles:
         def load(step: Step) -> None:
             own = step if self.k_major else step._replace(k=step.k + row)
             for box, load_box in enumerate(boxes):
-                at = self._offset + pipeline.stage * self.size + (box * self._line + row) * LINE
+                at = self._offset + pipeline.stage * self._pitch + (box * self._line + row) * LINE
                 load_box(
                     pipeline.shared.ptr_to([at]),
                     pipeline.full,
@@ -70,10 +74,36 @@ class OperandTiles:
 
         def describe(stage: Any, further: Any, k: Any) -> Any:
             along_k = k // 8 if self.k_major else k * 8
-            place = first + stage * (self.size // 8) + further * (TILE_K // 8) + along_k
+            place = first + stage * (self._pitch // 8) + further * (TILE_K // 8) + along_k
             return T.uint64(_SWIZZLED_ROWS) | T.Cast("uint64", variable(T.Cast("uint32", place)))
 
         return describe
+
+    def fragment_loader(
+        self, shared: Any, stage: Any, start: Any, lane: Any, is_k_first: bool
+    ) -> LoadFragment:
+        """ldmatrix of two by two matrices, for a warp whose share of the tile begins at `start`.
+
+        Unless the tile is k-major, that share must be a box or an aligned power-of-two part of one.
+        """
+        # Each eight lanes name the rows of one matrix.
+        low, high, own = remainder(divide(lane, 8), 2) * 8, divide(lane, 16) * 8, remainder(lane, 8)
+        place, deeper = (start + high, low) if is_k_first else (start + low, high)
+        if self.k_major:
+            at = self._offset + ptx.swizzled(place + own, deeper, LINE)
+        else:
+            at = self.offset_of(place, deeper + own)
+        first = variable(T.cuda.cvta_generic_to_shared(shared.ptr_to([at])))
+        ldmatrix = f"ldmatrix.sync.aligned.m8n8.x4{'' if self.k_major else '.trans'}.shared.b16"
+
+        def load(words: list[Any], further: Any, k: int) -> None:
+            # Under the swizzle a move along a row is an XOR, and one of 16 rows is a constant.
+            rows, columns = (further, k) if self.k_major else (k, further)
+            in_stage = first + T.Cast("uint32", stage * (2 * self._pitch))
+            address = (in_stage ^ T.Cast("uint32", 2 * columns)) + T.Cast("uint32", 2 * LINE * rows)
+            ptx.run(ldmatrix, *words, variable(address))
+
+        return load
 
 
 @dataclass

@@ -118,6 +118,17 @@ class Variant:
         """
         return self.problem.tf32 or isinstance(self.problem, DataGradient | WeightGradient)
 
+    @property
+    def has_hungry_epilogue(self) -> bool:
+        """Whether its inputs take more registers than 128 accumulators leave.
+
+        Only one full input, in whole vectors, comes in through the subtiles. See `Residual`.
+        """
+        inputs, dtype = self.problem.fusion.inputs, self.problem.dtype
+        full = [each.dtype for each in inputs if each.is_full]
+        is_residual = full == [dtype] and self.y_vector * ITEM_BYTES[dtype] == 16
+        return len(inputs) > 2 or (bool(full) and not is_residual)
+
     def has_split_k_workspace(self, config: Tiled) -> bool:
         """A wgrad always has one, since adding it up is what puts n into the weight's order."""
         return self.is_wgrad or (config.split > 1 and not config.joined)
