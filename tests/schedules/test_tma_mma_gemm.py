@@ -23,7 +23,11 @@ WORKLOADS = [
     "conv2d_wgrad 5x72x11x11 40x72x3x3 float16 padding=1 channels_last",
     "conv2d_wgrad 5x40x8x16 72x40x1x1 bfloat16",
 ]
-FUSIONS = [case for case in test_fusions.CORES[:9] if "float32" not in case[0]]
+FUSIONS = [
+    case
+    for case in test_fusions.CORES
+    if FAMILY.variant_for(parse_workload(case[0]).problem, device.nominal_gpu(120))
+]
 DEFAULTS = [
     "dot 4096x4096 4096x4096 float16",
     "dot 4095x4097 4095x4097 bfloat16 transpose_a",
