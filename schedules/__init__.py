@@ -14,9 +14,11 @@ from tvmops.schedules.cpu.reduce.total import CpuTotal
 from tvmops.schedules.cuda.attention.families import MmaAttention, MmaAttentionBackward
 from tvmops.schedules.cuda.gemm.depthwise import Depthwise
 from tvmops.schedules.cuda.gemm.depthwise_wgrad import DepthwiseWgrad
+from tvmops.schedules.cuda.gemm.fma import FmaGemm
 from tvmops.schedules.cuda.gemm.generic import GenericCudaDot
 from tvmops.schedules.cuda.gemm.hopper import HopperConvAsGemm, HopperGemm
 from tvmops.schedules.cuda.gemm.mma import MmaConvAsGemm, MmaGemm
+from tvmops.schedules.cuda.gemm.tma_mma import TmaMmaGemm
 from tvmops.schedules.cuda.reduce.families import CudaSplitRows, CudaWholeRows
 from tvmops.schedules.elementwise import CpuElementwise, CudaElementwise
 from tvmops.schedules.family import AnyFamily, Candidate
@@ -42,6 +44,8 @@ FAMILIES: list[AnyFamily] = [
     HopperGemm(),
     MmaConvAsGemm(),
     MmaGemm(),
+    TmaMmaGemm(),
+    FmaGemm(),
     GenericCudaDot(),
     GenericCudaConv2d(),
     DecodeAttention(),

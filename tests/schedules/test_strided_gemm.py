@@ -62,7 +62,7 @@ def test_the_plain_workloads_configs_give_right_results(target, name):
     *case, staged = CASES[name]
     plain, problem = derive(*case)
     for candidate in candidates(target, plain, problem):
-        assert target.device.kind == "cpu" or candidate.variant.staged == staged
+        assert getattr(candidate.variant, "staged", staged) == staged  # only tensor cores stage
         assert not candidate.serves(plain)
         assert_right(target, candidate, problem)
 
