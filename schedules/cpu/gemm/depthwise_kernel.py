@@ -33,6 +33,7 @@ from tvmops.schedules.script import (
 from tvmops.schedules.traversal import Traversal
 
 _COLUMNS = 4  # of windows that are summed at once, to hide the latency of an FMA
+_MOST_FMAS = 200  # that are worth the time that compiling them takes
 _RUN = 256  # pixels summed in one chain
 
 
@@ -132,7 +133,7 @@ def _convolve(block: _Block, rows: int) -> None:
             filters.offset(0, tap, lane),
             block.arrays["weight"][channel * conv.taps + tap],
         )
-    columns = _COLUMNS if len(across.phases) == 1 else 2
+    columns = max(1, min(_COLUMNS // len(across.phases), _MOST_FMAS // conv.taps))
     runs = steps(across.windows, columns)
     totals = _Band(1, runs * columns * len(across.phases), block.lanes)
 

@@ -128,7 +128,8 @@ class _Task:
                     for stream in streams if width == self._line else ():
                         self._prefetch(stream, count, start, width)
                     lanes = min(width, self._lanes)
-                    for column in (start + each for each in range(0, width, lanes)):
+                    with T.serial(T.int64(width // lanes)) as vector:
+                        column = start + vector * lanes
                         weights = [variable(each.read(0, column, lanes)) for each in streams]
                         for i, row in enumerate(rows):
                             total = variable(short.read(top + i, column, lanes))
