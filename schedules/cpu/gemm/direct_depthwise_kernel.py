@@ -46,12 +46,8 @@ class _Row:
         sample: Any,
         y: Any,
     ) -> None:
-        self._conv, self._lanes, self._filters, self._corner = (
-            conv,
-            lanes,
-            filters,
-            (sample, y, 0, 0),
-        )
+        self._conv, self._lanes, self._filters = conv, lanes, filters
+        self._corner = sample, y, 0, 0
         self._y = Images(conv, arrays, lanes, conv.result, conv.y_shape, is_depthwise=True)
         _, channels, _, _, height, width, *_ = conv.sizes
         top = variable(conv.down.source(y, 0))

@@ -151,10 +151,8 @@ class _Task:
         with T.serial(self.problem.sizes.m) as i:
 
             def store_vector(j: Any, width: int, at: Any) -> None:
-                total, inputs = (
-                    self.totals.read(i, j, width),
-                    operands.inputs_at(i, self.left + j, width),
-                )
+                total = self.totals.read(i, j, width)
+                inputs = operands.inputs_at(i, self.left + j, width)
                 store(operands.y.array, at, self.problem.fusion.after(VectorMath(), total, inputs))
 
             operands.y.for_vectors(i, self.left, self.columns, widths, store_vector)

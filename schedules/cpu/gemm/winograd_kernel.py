@@ -2,7 +2,7 @@
 
 The threads transform the filters together. Then each task transforms a block of tiles of 4x4
 pixels, multiplies it by each panel of filters at each of the 16 positions, and transforms the
-results back to tiles of 2x2.
+results back to tiles of 2x2. With `apart`, a task transforms each panel of filters as it needs it.
 """
 
 import itertools
@@ -114,14 +114,9 @@ class _Kernel:
 
     def _taps(self, panel: Any, first: Any) -> Block:
         """Of a chunk of channels, with a column for each filter. Spare ones repeat the last."""
-        taps, count = (
-            Block(9 * _CHUNK, self._panel, self._lanes),
-            T.min(_CHUNK, self._channels - first),
-        )
-        weight, last = (
-            Matrix(self._arrays["weight"], 0, 9 * self._channels),
-            self._conv.sizes.filters - 1,
-        )
+        taps = Block(9 * _CHUNK, self._panel, self._lanes)
+        weight = Matrix(self._arrays["weight"], 0, 9 * self._channels)
+        count, last = T.min(_CHUNK, self._channels - first), self._conv.sizes.filters - 1
 
         def copy(start: Any, length: Any, row: Any) -> None:
             blocks.copy_transposed(
