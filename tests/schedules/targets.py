@@ -9,6 +9,7 @@ from tvmops import device, schedules
 from tvmops.runtime.launch import Launch
 
 NAMES = ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
+on_gpus = pytest.mark.parametrize("target", NAMES[1:], indirect=True)
 
 
 class Target:

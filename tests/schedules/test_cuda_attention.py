@@ -28,10 +28,9 @@ def mma_space(problem, where):
     return [each for each in schedules.space(problem, where) if "mma" in each.family.name]
 
 
-@pytest.mark.parametrize("name", targets.NAMES[1:])
+@targets.on_gpus
 @pytest.mark.parametrize("step", PASSES)
-def test_random_configs_on_random_problems(worker, sample, name, step):
-    target = targets.Target(name, worker)
+def test_random_configs_on_random_problems(target, sample, step):
     for seed in sample(list(range(30)), 2):
         draw = random.Random(f"{seed} {step}")
         problem = random_problem(draw, step)
@@ -43,9 +42,8 @@ def test_random_configs_on_random_problems(worker, sample, name, step):
         assert verify.measure(outputs, example)[1] == [], (seed, str(candidate))
 
 
-@pytest.mark.parametrize("name", targets.NAMES[1:])
-def test_one_query_is_split_along_a_long_cache(worker, name):
-    target = targets.Target(name, worker)
+@targets.on_gpus
+def test_one_query_is_split_along_a_long_cache(target):
     problem = problem_of("1x4x1", "1x1x1100", (64, 64), "bfloat16 mask")
     candidate, example = target.defaults(problem)[0], reference.example(problem)
     assert candidate.config.split == 4

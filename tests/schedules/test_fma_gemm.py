@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.schedules import checks
+from tests.schedules.targets import on_gpus
 from tests.schedules.test_fusions import (
     BATCH_NORM,
     CORES,
@@ -51,10 +52,6 @@ LARGE = [
     "conv2d 64x128x28x28 128x128x3x3 float32 padding=1 channels_last",
     "conv2d 32x3x224x224 64x3x7x7 float32 stride=2 padding=3",
 ]
-
-on_gpus = pytest.mark.parametrize(
-    "target", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 def default_on_h100(problem):

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.schedules import checks, test_fusions, test_gemm_families
+from tests.schedules.targets import on_gpus
 from tvmops import device
 from tvmops.logs.parsing import parse_workload
 from tvmops.schedules.cuda.gemm.tma_mma import Config, TmaMmaGemm
@@ -42,10 +43,6 @@ DEFAULTS = [
     "conv2d_dgrad 64x64x56x56 128x64x3x3 float32 tf32 stride=2 padding=1",
     "conv2d_wgrad 64x256x32x32 256x256x3x3 float16 padding=1 channels_last",
 ]
-
-on_gpus = pytest.mark.parametrize(
-    "target", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 def one_multiprocessor(target):

@@ -18,12 +18,16 @@ from tvmops.schedules.cpu.gemm.images import Images
 from tvmops.schedules.cpu.gemm.matrices import Matrix, for_runs
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.registers import RegisterTile
-from tvmops.schedules.cpu.primitives.tasks import for_vectors, prefetch, share_of
+from tvmops.schedules.cpu.primitives.tasks import (
+    LINE,
+    WORK_PER_TASK,
+    for_vectors,
+    prefetch,
+    share_of,
+)
 from tvmops.schedules.script import consecutive, divide, steps, store, unravel, variable, when
 
-_WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
 _DEPTH = 128  # of a slice, whose terms are summed in one chain: a longer one is less accurate
-_LINE = 16  # float32 values in a cache line
 _PREFETCHING_STRIPS = 8  # that together fetch the next slice
 
 
@@ -68,7 +72,7 @@ class _Windows:
     def _stage(self, images: Images) -> None:
         conv, channels = self._conv, self._conv.sizes.channels
         # A spare line keeps the pixels of a window out of each other's cache sets.
-        pitch = channels + T.Select(channels % (8 * _LINE) == 0, T.int64(_LINE), T.int64(0))
+        pitch = channels + T.Select(channels % (8 * LINE) == 0, T.int64(LINE), T.int64(0))
         rows = conv.sizes.samples * self._height
         self._pixels = Matrix(T.alloc_buffer((rows * self._width * pitch,), "float32"), 0, pitch)
         with T.parallel(rows) as row:
@@ -101,7 +105,7 @@ class _Kernel:
     def emit(self) -> None:
         conv, rows = self._conv, self._config.rows
         pixels, panels = count_pixels(conv), variable(steps(conv.sizes.filters, self._panel))
-        tasks = divide(pixels * conv.sizes.filters * self._weight.pitch, _WORK_PER_TASK)
+        tasks = divide(pixels * conv.sizes.filters * self._weight.pitch, WORK_PER_TASK)
         threads = variable(T.call_extern("int64", "tvmops_limit_tasks", tasks))
         self._windows = _Windows(conv, self._arrays, self._lanes)
         strips = variable(steps(pixels, rows))
@@ -168,7 +172,7 @@ class _Kernel:
                     lambda i: windows.read(corners[i] + reach), self._slice, first + u
                 )
 
-        for_vectors(T.int64(0), depth, (_LINE // 2, 1), multiply)
+        for_vectors(T.int64(0), depth, (LINE // 2, 1), multiply)
         with when(start == 0):
             for i, j, vector in accumulators:
                 self._totals[top + i, j] = vector

@@ -14,14 +14,13 @@ from tvmops.schedules.cpu.gemm.matrices import Matrix
 from tvmops.schedules.cpu.gemm.operands import Operands
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.blocks import Block
-from tvmops.schedules.cpu.primitives.tasks import for_vectors, prefetch
+from tvmops.schedules.cpu.primitives.tasks import LINE_BYTES, for_vectors, prefetch
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath, across_lanes
 from tvmops.schedules.script import assign, divide, steps, store, unravel, variable
 
 _ELEMENTS_PER_TASK = 1 << 15  # of B, below which waking a thread does not pay
 #: Of a task. Along B's rows they are a stream, which must be long.
 _COLUMNS = {True: 96, False: 2048}
-_LINE_BYTES = 64
 _AHEAD = 512  # elements of a stream along k
 _RUN = 128  # terms that are summed in one chain, where each lane is a column
 
@@ -81,7 +80,7 @@ class _Task:
     def __post_init__(self) -> None:
         assert isinstance(self.operands.b, Matrix)
         self._b, self._lanes = self.operands.b, self.totals.lanes
-        self._line = max(self._lanes, _LINE_BYTES // ITEM_BYTES[self.problem.dtype])
+        self._line = max(self._lanes, LINE_BYTES // ITEM_BYTES[self.problem.dtype])
 
     def along_k(self) -> None:
         """B's rows are the result's columns, so each accumulator is summed across its lanes."""

@@ -22,7 +22,7 @@ from tvmops.schedules.cpu.gemm.packed import Config, partial_accumulators, task_
 from tvmops.schedules.cpu.gemm.phases import PhaseFilters, PhaseResult
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.registers import RegisterTile
-from tvmops.schedules.cpu.primitives.tasks import for_vectors, share_of
+from tvmops.schedules.cpu.primitives.tasks import LINE, WORK_PER_TASK, for_vectors, share_of
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.script import (
     assign,
@@ -35,10 +35,8 @@ from tvmops.schedules.script import (
     when,
 )
 
-WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
 K_UNROLL = 8
 RUN = 384  # terms summed in one chain; longer ones would be less accurate than a BLAS
-LINE = 16  # float32 values in a cache line
 
 
 def packed_gemm(config: Config, variant: Contraction, lanes: int) -> Any:

@@ -21,13 +21,12 @@ from tvmops.schedules.cpu.gemm.winograd import Config, count_tiles
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.blocks import Block
 from tvmops.schedules.cpu.primitives.registers import RegisterTile
-from tvmops.schedules.cpu.primitives.tasks import prefetch, share_of
+from tvmops.schedules.cpu.primitives.tasks import LINE, prefetch, share_of
 from tvmops.schedules.cpu.primitives.vector_math import across_lanes
 from tvmops.schedules.script import assign, steps, unravel, variable, when
 
 _POSITIONS = 16
 _EXPONENT = 0x7F800000  # of a float32
-_LINE = 16  # float32 values in a cache line
 _CHUNK = 32  # channels whose filters one task transforms
 
 #: Along one axis.
@@ -206,7 +205,7 @@ class _Kernel:
         if self._config.apart:
             pitch = steps(9 * self._panel, _POSITIONS)
             start = (9 * (panel + 1) * self._panel + position * pitch) * channels
-            return Matrix(weight, variable(start + T.min(strip * _LINE, pitch - 1)), pitch)
+            return Matrix(weight, variable(start + T.min(strip * LINE, pitch - 1)), pitch)
         size = self._filters.shape[0] * self._panel
         filters = T.decl_buffer((size,), "float32", data=self._filters.data)
         start = self._filter_row(panel, position + 1) * self._panel + strip * channels * self._lanes

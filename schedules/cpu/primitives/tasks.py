@@ -7,8 +7,11 @@ from tvm.tirx.script import builder as T
 
 from tvmops.schedules.script import divide, steps, variable
 
+LINE_BYTES = 64
+LINE = LINE_BYTES // 4  # float32 values in a cache line
+WORK_PER_TASK = 1 << 17  # multiply-adds below which sharing out work does not pay
+
 _ELEMENTS_PER_TASK = 1 << 14  # below which waking a thread does not pay
-_LINE_BYTES = 64
 _RUN = 32
 
 
@@ -52,6 +55,6 @@ def for_vectors(
 
 def prefetch(buffer: Any, start: Any, count: int, for_writing: bool) -> None:
     """It is harmless outside the buffer."""
-    for offset in range(0, count, _LINE_BYTES // buffer.dtype.itemsize):
+    for offset in range(0, count, LINE_BYTES // buffer.dtype.itemsize):
         address = T.address_of(buffer[start + offset])
         T.evaluate(T.call_intrin("void", "tirx.prefetch", address, int(for_writing), 2, 1))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tvmops.device import Device
 from tvmops.ir.attention import Attention
 from tvmops.ir.tensor import ITEM_BYTES, TensorSpec
+from tvmops.schedules.cuda.gemm.hopper import RESERVED_BYTES
 from tvmops.schedules.cuda.gemm.mma import SHARED_BYTES
 
 FRAGMENT = 16  # rows and columns of what a warp multiplies at once
@@ -163,8 +164,8 @@ class Layout:
         return self.registers + margin <= _MOST_REGISTERS
 
     def resident_blocks(self, device: Device) -> int:
-        """On one multiprocessor, where the driver takes 1 KB more for each."""
-        by_memory = (device.shared_bytes + 1024) // (self.shared_bytes + 1024)
+        """On one multiprocessor."""
+        by_memory = (device.shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES)
         return min(by_memory, _REGISTERS // (self.registers * self.tiling.threads), _MOST_RESIDENT)
 
     @property

@@ -104,7 +104,9 @@ class Tf32x3WarpGemm(WarpGemm):
     def _operand(self, words: Words) -> Words:
         """The high terms, then the low ones."""
         values = [T.reinterpret("float32", each) for each in words]
-        highs = [ptx.round_to_tf32(each, self._capability) for each in values]
+        highs = [
+            ptx.round_to_tf32(variable(T.uint32(0)), each, self._capability) for each in values
+        ]
         lows = (x - T.reinterpret("float32", high) for x, high in zip(values, highs, strict=True))
         return highs + [T.reinterpret("uint32", variable(each)) for each in lows]
 

@@ -41,12 +41,10 @@ class WarpMma:
             load_b(words, 2 * _MMA_COLUMNS * j, MMA_K * index)
 
     def round_to_tf32(self, index: int, capability: int) -> None:
-        """mma.sync itself would truncate. Only from Hopper on is it one instruction."""
-        cvt = f"cvt.{'rn' if capability >= 90 else 'rna'}.tf32.f32"
         a = ptx.elements(self._a_words, index % 2 * 4 * self._down, 4 * self._down)
         b = ptx.elements(self._b_words, index % 2 * 2 * self._across, 2 * self._across)
         for word in a + b:
-            ptx.run(cvt, word, T.reinterpret("float32", word))
+            ptx.round_to_tf32(word, T.reinterpret("float32", word), capability)
 
     def multiply(self, index: int) -> None:
         operand, k = ptx.TYPES[self._variant.dtype], MMA_K // self._variant.halves

@@ -36,9 +36,8 @@ def pack_pair(low: Any, high: Any, dtype: str) -> Any:
     return word
 
 
-def round_to_tf32(value: Any, capability: int) -> Any:
-    """As a word. mma.sync itself would truncate. Only from Hopper on is it one instruction."""
-    word = variable(T.uint32(0))
+def round_to_tf32(word: Any, value: Any, capability: int) -> Any:
+    """Into the word. mma.sync itself would truncate. Only from Hopper on is it one instruction."""
     run(f"cvt.{'rn' if capability >= 90 else 'rna'}.tf32.f32", word, value)
     return word
 
