@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import random
 
@@ -50,6 +51,26 @@ def sample(request):
     return lambda cases, few: (
         cases if takes_all else random.Random(0).sample(cases, min(few, len(cases)))
     )
+
+
+@pytest.fixture
+def four_trials(monkeypatch):
+    """Searches end by count. With a budget of an hour, the machine's speed then decides nothing."""
+    from tvmops.tuning.search import Search
+
+    class Enough(Exception):
+        pass
+
+    def explore(search, seeds, deadline, report, until_deadline=Search.explore):
+        def count():
+            if len(search.times) >= 4:
+                raise Enough
+
+        with contextlib.suppress(Enough):
+            until_deadline(search, seeds, deadline, count)
+
+    monkeypatch.setattr(Search, "explore", explore)
+    monkeypatch.setattr("tvmops.tuning.tuner._COMPARISON_SECONDS", (0.3, 0.3))
 
 
 @pytest.fixture

@@ -97,13 +97,13 @@ def test_tune_then_explain_logs_and_bench(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("framework", ["torch", *slow("mxnet")])
-def test_a_training_step_is_tuned_and_benchmarked(tmp_path, monkeypatch, framework):
+def test_a_training_step_is_tuned_and_benchmarked(tmp_path, monkeypatch, framework, four_trials):
     if framework not in frontends.installed():
         pytest.skip("it is not installed")
     monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.1)
     forward = "groupnorm 2x8x9x9 float32 num_groups=4 channels_last activation=silu"
     where = f"--target llvm --framework {framework}"
-    run(f"tune {forward} backward --budget 8s {where}")
+    run(f"tune {forward} backward --budget 1h {where}")
     winners = [record for record in log.read_all() if record.kind == "winner"]
     assert [each.workload for each in winners] == [forward, f"{forward} backward"]
     assert all(0 < each.comparisons[0].tuned_error < 1e-5 for each in winners)

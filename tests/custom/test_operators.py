@@ -41,14 +41,14 @@ def test_both_paths_are_right_in_every_framework(front, define, mode):
     assert list(tvmops.stats()) == ["rmsnorm 5x24 24 float32", "rmsnorm 5x24 24 float32 eps=2.0"]
 
 
-def test_the_example_is_tuned_explained_benchmarked_and_built(tmp_path, monkeypatch):
+def test_the_example_is_tuned_explained_benchmarked_and_built(tmp_path, monkeypatch, four_trials):
     (tmp_path / "manual_ops.py").write_text(EXAMPLE)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("tvmops.bench.runner._SECONDS_PER_WORKLOAD", {"cpu": 0.1})
     workload = "rmsnorm 256x512 512 float32"
     assert "--import" in run(f"tune {workload}", status=2)
     given = f"--import {tmp_path}/manual_ops.py"
-    run(f"tune {workload} {given} --budget 8s {ON_CPU}")
+    run(f"tune {workload} {given} --budget 1h {ON_CPU}")
     winner = log.read_all()[-1]
     assert winner.family in ("cpu.whole_lines", "cpu.split_lines")
     assert winner.definition == OPERATORS["rmsnorm"].fingerprint
@@ -68,12 +68,12 @@ def test_the_example_is_tuned_explained_benchmarked_and_built(tmp_path, monkeypa
     assert run_script(script, CXX="none", TVMOPS_MODE="tuned", **folders) == ("", "")
 
 
-def test_metaschedule_searches_what_no_family_takes(define):
+def test_metaschedule_searches_what_no_family_takes(define, four_trials):
     reversing, x = (
         define("* weight[j]", "* weight[width - 1 - j]", "* weight\n", "* weight[::-1]\n"),
         np.ones((256, 512), "float32"),
     )
-    tvmops.tune(reversing, x, x[0], budget=25)
+    tvmops.tune(reversing, x, x[0], budget=3600)
     *trials, winner = log.read_all()
     assert len({each.config["trace"] for each in trials if each.kernel_us}) > 1
     assert winner.family == "cpu.metaschedule"
@@ -265,8 +265,8 @@ def test_metaschedules_gpu_kernels_compile_with_their_workspaces(define, text):
 
 
 @pytest.mark.slow
-def test_metaschedule_competes_with_a_built_in_operators_kernels():
-    run(f"tune dot 32x32 32x32 float32 --search metaschedule --budget 25s {ON_CPU}")
+def test_metaschedule_competes_with_a_built_in_operators_kernels(four_trials):
+    run(f"tune dot 32x32 32x32 float32 --search metaschedule --budget 1h {ON_CPU}")
     families = {record.family for record in log.read_all() if record.kernel_us}
     assert {"cpu.packed_gemm", "cpu.metaschedule"} <= families
 

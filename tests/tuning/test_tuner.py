@@ -92,14 +92,12 @@ def test_the_budget_goes_where_the_programs_time_does(monkeypatch):
 
     def explore(search, seeds, deadline, report):
         given[search.workload] = deadline - time.monotonic()
-        time.sleep(given[search.workload])
 
     monkeypatch.setattr(search.Search, "explore", explore)
-    # What the first leaves of this reserve would go to the second, and varies with the load.
-    monkeypatch.setattr("tvmops.tuning.tuner._Run._closing_seconds", lambda *_: 0)
-    outcomes = tune(rare, frequent, budget=15, calls={rare: 1, frequent: 1000})
+    monkeypatch.setattr("tvmops.tuning.tuner._COMPARISON_SECONDS", (0.3, 0.3))
+    outcomes = tune(rare, frequent, budget=3600, calls={rare: 1, frequent: 1000})
     assert [outcome.winner.workload for outcome in outcomes] == [str(frequent), str(rare)]
-    assert given[frequent] > 2 * given.get(rare, 0)
+    assert given[frequent] > 0.7 * 3600
 
 
 def test_a_workload_that_is_too_large_is_refused_and_the_others_run():
