@@ -24,7 +24,7 @@ _STORE = "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group"
 _TFLOAT32 = 11  # of CUtensorMapDataType
 
 
-class _TensorMap:
+class TensorMap:
     #: Whose shared memory a load names: the "cluster"'s, or the "cta"'s.
     scope = "cluster"
 
@@ -36,11 +36,18 @@ class _TensorMap:
     def prefetch(self) -> None:
         ptx.run("prefetch.tensormap", T.address_of(self._map))
 
-    def _describe(self, array: Any, sizes: list[Any], strides: list[Any], box: list[int]) -> None:
+    def _describe(
+        self, array: Any, sizes: list[Any], strides: list[Any], box: list[int], offset: Any = None
+    ) -> None:
         """The axes run from the contiguous one outwards."""
         item_bytes = int(array.dtype.itemsize)
         byte_strides = [T.int64(item_bytes) * stride for stride in strides]
-        tensor = str(array.dtype), 4, array.data, *sizes, *byte_strides
+        data = (
+            array.data
+            if offset is None
+            else T.handle_add_byte_offset(array.data, offset * item_bytes)
+        )
+        tensor = str(array.dtype), 4, data, *sizes, *byte_strides
         options = 0, 3, 2, 0  # no interleave, swizzle, 128-byte L2 fetches, zero fill
         rounding = [_TFLOAT32] if self._rounds else []
         encode = "runtime.cuTensorMapEncodeTiled"
@@ -51,8 +58,11 @@ class _TensorMap:
         instruction = _LOAD.format(self.scope, mode, ".multicast::cluster" if masks else "")
         ptx.run(instruction, address, T.address_of(self._map), *place, *rest, *masks)
 
+    def _store(self, address: Any, place: list[Any]) -> None:
+        ptx.run(_STORE, T.address_of(self._map), *place, address)
 
-class Matrices(_TensorMap):
+
+class Matrices(TensorMap):
     def __init__(self, source: Source, box_rows: int) -> None:
         super().__init__(source.operand.name, rounds=source.item_bytes == 4)
         self._k_major, sizes = source.operand.k_major, source.operand.sizes
@@ -70,7 +80,7 @@ class Matrices(_TensorMap):
         return load
 
 
-class _Images(_TensorMap):
+class _Images(TensorMap):
     """A box has one tap of consecutive windows, which TMA follows over rows and samples."""
 
     def __init__(self, source: Source, box_rows: int, channels: Any, samples: Any) -> None:
@@ -135,7 +145,7 @@ def of_operand(source: Source, box_rows: int) -> Matrices | Im2col | TransposedI
     return (Im2col if source.operand.k_major else TransposedIm2col)(source, box_rows)
 
 
-class Results(_TensorMap):
+class Results(TensorMap):
     def __init__(self, destination: Destination, batch: Any) -> None:
         super().__init__("y", rounds=False)
         self._result = result = destination.result
@@ -148,4 +158,4 @@ class Results(_TensorMap):
     def store(self, address: Any, batch: Any, top: Any, left: Any) -> None:
         has_runs = self._result.run_stride is not None
         within, run = unravel(left, narrow(self._result.run)) if has_runs else (left, 0)
-        ptx.run(_STORE, T.address_of(self._map), within, top, batch, run, address)
+        self._store(address, [within, top, batch, run])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from tvm.tirx.script import builder as T
 
@@ -13,13 +13,9 @@ from tvmops.schedules.cuda.gemm.source import Source
 from tvmops.schedules.cuda.gemm.subtiles import BAND
 from tvmops.schedules.cuda.gemm.variant import LINE
 from tvmops.schedules.cuda.gemm.warp_mma import LoadFragment
-from tvmops.schedules.cuda.primitives import ptx
+from tvmops.schedules.cuda.primitives import ptx, warpgroup
 from tvmops.schedules.cuda.primitives.pipeline import Pipeline
 from tvmops.schedules.script import assign, divide, remainder, unravel, variable, when
-
-#: A wgmma descriptor counts in units of eight elements. This is its upper word: the 128-byte
-#: swizzle, and the distance between groups of eight rows.
-_SWIZZLED_ROWS = 1 << 62 | LINE << 32
 
 
 class OperandTiles:
@@ -68,14 +64,13 @@ class OperandTiles:
 
     def describer(self, shared: Any, start: Any) -> Callable[[Any, Any, Any], Any]:
         """A function from a stage, a further start and k to wgmma's descriptor of that place."""
-        address = T.cuda.cvta_generic_to_shared(shared.ptr_to([self._offset + start * TILE_K]))
         between_boxes = 1 if self.k_major else 8 * TILE_K
-        first = variable(T.Cast("int32", address >> 4 & 0x3FFF) + (between_boxes << 16))
+        first = warpgroup.tile_place(shared.ptr_to([self._offset + start * TILE_K]), between_boxes)
 
         def describe(stage: Any, further: Any, k: Any) -> Any:
             along_k = k // 8 if self.k_major else k * 8
             place = first + stage * (self._pitch // 8) + further * (TILE_K // 8) + along_k
-            return T.uint64(_SWIZZLED_ROWS) | T.Cast("uint64", variable(T.Cast("uint32", place)))
+            return warpgroup.descriptor(place)
 
         return describe
 
@@ -106,6 +101,10 @@ class OperandTiles:
         return load
 
 
+class _Storable(Protocol):
+    def store(self, address: Any, batch: Any, top: Any, left: Any, /) -> None: ...
+
+
 @dataclass
 class TmaSubtiles:
     """TMA stores one subtile while the warp fills the other."""
@@ -113,7 +112,7 @@ class TmaSubtiles:
     shared: Any
     start: Any
     width: int
-    results: tensor_maps.Results
+    results: _Storable
     lane: Any
 
     def __post_init__(self) -> None:

@@ -8,14 +8,13 @@ from tvmops.schedules.cuda.gemm.hopper import TILE_K
 from tvmops.schedules.cuda.gemm.tma_tiles import OperandTiles
 from tvmops.schedules.cuda.primitives import ptx
 from tvmops.schedules.cuda.primitives.pipeline import Pipeline
+from tvmops.schedules.cuda.primitives.warpgroup import pin
 from tvmops.schedules.script import divide, remainder, variable, when
 
 WARPGROUP, WGMMA_ROWS = 128, 64
 
 _WGMMA_K = 16  # half-precision elements, or half as many of TF32
 _SLICES = TILE_K // _WGMMA_K
-# TVM's own T.cuda.wgmma.noop_barrier raises an AttributeError in this release.
-_PIN = '__forceinline__ __device__ void pin(float& r) { asm volatile("" : "+f"(r) :: "memory"); }'
 
 
 class SharedWgmma:
@@ -42,14 +41,14 @@ class SharedWgmma:
     def multiply(self, count: Any) -> None:
         """Set the accumulators to the sum of the next `count` stages' products."""
         pipeline = self._pipeline
-        self._pin()
+        pin(self.accumulators)
         with T.serial(count, unroll=False) as step:
             stage = variable(pipeline.stage)
             pipeline.wait_until_full()
             self._multiply_stage(stage, step)
             pipeline.advance()
         ptx.run("wgmma.wait_group.sync.aligned", 0)
-        self._pin()
+        pin(self.accumulators)
         pipeline.release_previous(self._thread)
 
     def _prepare(self, a: OperandTiles, first_row: Any) -> None:
@@ -77,11 +76,6 @@ class SharedWgmma:
     def _release_previous(self, step: Any) -> None:
         with when(step > 0):
             self._pipeline.release_previous(self._thread)
-
-    def _pin(self) -> None:
-        """Keep the compiler from moving these registers' uses across an asynchronous wgmma."""
-        with T.unroll(self.accumulators.shape[0]) as i:
-            T.evaluate(T.cuda.func_call("pin", self.accumulators[i], source_code=_PIN))
 
 
 class RegisterWgmma(SharedWgmma):
