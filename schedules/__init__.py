@@ -12,6 +12,7 @@ from tvmops.schedules.cpu.gemm.winograd import CpuWinograd
 from tvmops.schedules.cpu.reduce.families import CpuSplitRows, CpuWholeRows
 from tvmops.schedules.cpu.reduce.total import CpuTotal
 from tvmops.schedules.cuda.attention.families import MmaAttention, MmaAttentionBackward
+from tvmops.schedules.cuda.attention.hopper import HopperAttention
 from tvmops.schedules.cuda.gemm.depthwise import Depthwise
 from tvmops.schedules.cuda.gemm.depthwise_wgrad import DepthwiseWgrad
 from tvmops.schedules.cuda.gemm.fma import FmaGemm
@@ -53,6 +54,7 @@ FAMILIES: list[AnyFamily] = [
     GenericCpuAttention(),
     MmaAttention(),
     MmaAttentionBackward(),
+    HopperAttention(),  # after those, until a GPU has measured it
     GenericCudaAttention(),
     CpuTotal(),
     CpuWholeRows(),

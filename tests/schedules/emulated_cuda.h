@@ -54,7 +54,7 @@ struct Barrier { int arrived = 0, round = 0; };
 struct Warp { Barrier barrier; char values[32 * 24]; };
 struct Block {
   std::vector<uint> shared;
-  Barrier barrier, warpgroups[8];
+  Barrier barrier, warpgroups[8], named[16];
   Warp warps[32];
 };
 struct Thread {
@@ -118,6 +118,10 @@ static float rcp_approx(float x) { return 1 / x; }
 static void BUILTIN(cuda_cta_sync)() {
   Barrier& barrier = blocks[self->rank].barrier;
   Wait(barrier, Arrive(barrier, block_size));
+}
+static int named_barrier_arrive(uint name, uint count) { return Arrive(blocks[self->rank].named[name], count); }
+static void named_barrier_sync(uint name, uint count) {
+  Wait(blocks[self->rank].named[name], named_barrier_arrive(name, count));
 }
 static void cluster_arrive() { self->cluster_round = Arrive(cluster, block_size * blocks.size()); }
 static void cluster_wait() { Wait(cluster, self->cluster_round); }

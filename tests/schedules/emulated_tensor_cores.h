@@ -232,7 +232,9 @@ static void Deliver(const CUtensorMap& map, uint to, uint barrier, uint mask, in
 static void load_box(uint to, const void* tensor, int x, int y, int z, int w, uint barrier,
                      uint mask = 1 << self->rank) {
   const auto& map = *static_cast<const CUtensorMap*>(tensor);
-  Deliver(map, to, barrier, mask, x, [&](int row, int column) { return map.At({column, y, z + row, w}); });
+  Deliver(map, to, barrier, mask, x, [&](int row, int column) {
+    return map.row_axis == 1 ? map.At({column, y + row, z, w}) : map.At({column, y, z + row, w});
+  });
 }
 
 static void load_im2col(uint to, const void* tensor, int channel, int x, int y, int sample,
@@ -298,6 +300,17 @@ static void wgmma(float& first_sum, Operands&&... operands) {
   const auto [a, b, adds] = Last<3>(operands...);
   Accumulate(&first_sum, kColumns, 16, adds, [a = a, b = b](int row, int column, int k) {
     return double{Read<Half>(Described(a, kTransposeA, row, k))} * Read<Half>(Described(b, kTransposeB, column, k));
+  });
+}
+
+// A warp's A is laid out as for mma.sync.
+template <class Half, int kColumns, bool kTransposeB, class... Operands>
+static void wgmma_rs(float& first_sum, Operands&&... operands) {
+  const auto [a0, a1, a2, a3, b, adds] = Last<6>(operands...);
+  const auto lanes = Exchange(std::array<uint, 4>{uint(a0), uint(a1), uint(a2), uint(a3)});
+  Accumulate(&first_sum, kColumns, 16, adds, [&lanes, b = b](int row, int column, int k) {
+    const uint word = lanes[row % 8 * 4 + k % 8 / 2][row % 16 / 8 + k / 8 * 2] >> k % 2 * 16;
+    return double{Read<Half>(&word)} * Read<Half>(Described(b, kTransposeB, column, k));
   });
 }
 

@@ -91,7 +91,7 @@ class _MmaAttention(Family[Attention, Variant, Config]):
     def variant(self, problem: Attention, device: Device) -> Variant | None:
         is_own = device.capability >= 80 and problem.backward == self.is_backward
         if not (
-            is_own and problem.has_work and _has_vectors(problem) and _counts_in_32_bits(problem)
+            is_own and problem.has_work and has_vectors(problem) and counts_in_32_bits(problem)
         ):
             return None
         is_grouped = problem.sizes.heads > problem.sizes.key_heads
@@ -198,8 +198,8 @@ class MmaAttentionBackward(_MmaAttention[BackwardConfig]):
         return attention(dq, dkv, variant, device)
 
 
-def _has_vectors(problem: Attention) -> bool:
-    """Whether cp.async can copy every row, in a width that the tiles hold."""
+def has_vectors(problem: Attention) -> bool:
+    """Whether cp.async or TMA can copy every row, in a width that the tiles hold."""
     size = VECTOR_BYTES // ITEM_BYTES[problem.dtype]
     views = (problem.view(name) for name in problem.operands if name not in ("mask", "statistics"))
     is_aligned = all(each % size == 0 for view in views for each in (view.offset, *view.strides))
@@ -207,7 +207,7 @@ def _has_vectors(problem: Attention) -> bool:
     return is_aligned and all(each % 8 == 0 and each <= _WIDEST for each in widths)
 
 
-def _counts_in_32_bits(problem: Attention) -> bool:
+def counts_in_32_bits(problem: Attention) -> bool:
     """The rows of a key head, and the blocks of the smallest tile."""
     stacks, group, queries, keys = problem.extents
     rows = max(group * queries, keys)
@@ -223,9 +223,11 @@ def _count_blocks(layout: Layout) -> tuple[int, int, int]:
 
 def _useful_share(layout: Layout, split: int, device: Device) -> float:
     (blocks, own, streamed), tiling = _count_blocks(layout), layout.tiling
-    sizes = (
-        (own, tiling.tile_m),
-        (streamed, tiling.tile_n),
-        (blocks * split, device.multiprocessors),
+    return filled_share(
+        (own, tiling.tile_m), (streamed, tiling.tile_n), (blocks * split, device.multiprocessors)
     )
+
+
+def filled_share(*sizes: tuple[int, int]) -> float:
+    """What is not padding, when each size is rounded up to a multiple of its step."""
     return math.prod(size / (math.ceil(size / step) * step) for size, step in sizes if size)

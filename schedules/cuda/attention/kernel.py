@@ -86,13 +86,22 @@ class AttentionKernel(AttentionOperands):
             return self.start(operand, *rows.place(row + down))
         return self.start(operand, *rows.place(row)) + down * self._views[operand].row
 
+    def seen_keys(self, rows: Rows, row: Any) -> Any:
+        """How many the query in this row sees."""
+        if not self.problem.causal:
+            return self.sizes.keys
+        return variable(T.min(self.sizes.keys, rows.nearest(row)[2] + 1))
+
+    def tile_scheduler(self, tiles: Any, stacks: Any) -> _TileScheduler:
+        return _last_tiles_first(tiles, stacks) if self.problem.causal else _in_order(tiles)
+
     @contextlib.contextmanager
     def launch(self, layout: Layout) -> Iterator[tuple[Work, Any]]:
         """Yields the block's work and the thread's index."""
         sizes, tiling, has_keys = self.sizes, layout.tiling, layout.roles == DKV
         count = sizes.keys if has_keys else sizes.queries * self.group
         tiles, stacks = steps(count, tiling.tile_m), sizes.batch * sizes.key_heads * self.split
-        schedule = _last_tiles_first(tiles, stacks) if self.problem.causal else _in_order(tiles)
+        schedule = self.tile_scheduler(tiles, stacks)
         key_heads = FastDivmod.of(sizes.key_heads)
         shape = tiling.threads, 1, layout.resident_blocks(self.device), layout.shared_bytes
         with self.launcher.pdl_launch(stacks * tiles, *shape) as (block, thread):

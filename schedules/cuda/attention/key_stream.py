@@ -43,8 +43,4 @@ class KeyStream:
         block.stream(lambda keys: seen_by_any - keys.first, visit_tile)
 
     def _seen_by(self, row: Any) -> Any:
-        """How many keys."""
-        kernel = self._block.kernel
-        if not kernel.problem.causal:
-            return kernel.sizes.keys
-        return variable(T.min(kernel.sizes.keys, self._block.rows.nearest(row)[2] + 1))
+        return self._block.kernel.seen_keys(self._block.rows, row)

@@ -19,7 +19,7 @@ class Accumulators:
 
     def __init__(self, rows: int, columns: int) -> None:
         self.shape = rows, columns
-        array = T.alloc_local((rows * columns // 32,), "float32")
+        self.array = array = T.alloc_local((rows * columns // 32,), "float32")
         with T.unroll(array.shape[0]) as i:
             store(array, i, 0.0)
         self.registers = ptx.elements(array, 0, rows * columns // 32)
@@ -36,6 +36,11 @@ class Accumulators:
         """Those of the one mma.sync that holds this element."""
         first = 4 * (row // FRAGMENT * (self.shape[1] // 8) + column // 8)
         return self.registers[first : first + 4]
+
+    def packed(self, row: int, column: int, dtype: str) -> Words:
+        """Sixteen rows and columns in half precision, as an A operand or for stmatrix."""
+        values = self.fragment(row, column) + self.fragment(row, column + 8)
+        return [ptx.pack_pair(values[i], values[i + 1], dtype) for i in range(0, 8, 2)]
 
     def scale(self, factors: list[Any]) -> None:
         """Each of the thread's rows by its own."""
@@ -78,8 +83,7 @@ class WarpGemm:
                 self._multiply(c.fragment(FRAGMENT * i, column), own, operand)
 
     def _a_fragment(self, a: Accumulators, row: int, k: int) -> Words:
-        values = a.fragment(row, k) + a.fragment(row, k + 8)
-        return [ptx.pack_pair(values[i], values[i + 1], self._dtype) for i in range(0, 8, 2)]
+        return a.packed(row, k, self._dtype)
 
     def _operand(self, words: Words) -> Words:
         return words
