@@ -15,7 +15,7 @@ from tvmops.frontends import dispatch
 from tvmops.frontends.call import Array, Call, Runner
 from tvmops.frontends.hook import Declined, Hook
 from tvmops.frontends.torch import gradients, lowering, operators, tensors
-from tvmops.frontends.torch.lowering import attention, batch_norm, reductions, sums
+from tvmops.frontends.torch.lowering import attention, batch_norm, cuda_attention, reductions, sums
 from tvmops.ir.problem import Problem
 from tvmops.ir.tensor import Shape
 from tvmops.ops.attention import ATTENTION
@@ -73,6 +73,8 @@ class TorchHook(Hook):
         is_counted = name not in sums.OPERATORS
         arguments = tensors.arguments(iter(key[_CONDITIONS:]))
         given = [each for each in arguments if isinstance(each, tensors.Tensor)]
+        if name in cuda_attention.OPERATORS:  # a random state may be on the CPU, and is not read
+            given = [each for each in given if len(each.shape) > 1]
         if not given or any(each.gpu != given[0].gpu for each in given):
             raise Declined("its arguments are unusual" * is_counted)
         # A batch norm's reserve space and unused statistics are empty.

@@ -5,10 +5,10 @@ An array's position is that of its argument. The results follow the last.
 
 from collections.abc import Callable
 
-from tvmops.frontends.torch.lowering import attention, contractions, reductions
+from tvmops.frontends.torch.lowering import attention, contractions, cuda_attention, reductions
 from tvmops.runtime.routing import Lowered
 
 #: By their names and overloads. The `out` forms of the others call their plain ones.
 OPERATORS: dict[str, Callable[..., Lowered]] = (
-    contractions.OPERATORS | reductions.OPERATORS | attention.OPERATORS
+    contractions.OPERATORS | reductions.OPERATORS | attention.OPERATORS | cuda_attention.OPERATORS
 )

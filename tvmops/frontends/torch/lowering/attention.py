@@ -1,4 +1,4 @@
-"""The operators that `scaled_dot_product_attention` calls on a CPU."""
+"""The operators that `scaled_dot_product_attention` calls on a CPU, and what a GPU's share."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +15,8 @@ from tvmops.ops.operator import Workload
 from tvmops.runtime.routing import KernelCall, Lowered
 from tvmops.runtime.table import Layout
 
+UNUSUAL = "its arguments are unusual"
+
 
 def forward(
     q: Tensor,
@@ -26,14 +28,10 @@ def forward(
     scale: float | None,
 ) -> Lowered:
     given = named(q=q, k=k, v=v, mask=mask)
-    workload = _workload(given, dropout, AttentionOptions(bool(mask), causal=bool(causal)))
-    y = torch.empty_like(torch.empty_strided(q.shape, q.strides, device="meta")).stride()
-    require(has_aligned_rows(q.shape, y, q.dtype), "its result's rows would not be contiguous")
-    results = {
-        "y": layout_of(q.shape, q.dtype)._replace(strides=y),
-        "statistics": _with_heads_inside(q.shape[:3], "float32"),
-    }
-    return _lowered(workload, scale, given, results, first_result=7)
+    workload = workload_of(given, dropout, causal)
+    require(k.shape == v.shape, UNUSUAL)
+    results = {"y": empty_like(q), "statistics": with_heads_inside(q.shape[:3], "float32")}
+    return lowered(workload, scale, given, results, first_result=7)
 
 
 def backward(
@@ -48,14 +46,11 @@ def backward(
     mask: Tensor | None,
     scale: float | None,
 ) -> Lowered:
-    given = named(q=q, k=k, v=v, mask=mask, y=y, dy=dy)
-    options = AttentionOptions(bool(mask), causal=bool(causal), backward=True)
-    workload = _workload(given, dropout, options)
-    are_saved = (logsumexp.shape, logsumexp.dtype) == (q.shape[:3], "float32")
-    require(are_saved and dy.shape == y.shape == q.shape, "its arguments are unusual")
-    results = {f"d{name}": _with_heads_inside(given[name].shape, q.dtype) for name in "qkv"}
-    given["statistics"] = logsumexp
-    return _lowered(workload, scale, given, results, first_result=10)
+    given = named(q=q, k=k, v=v, mask=mask, y=y, dy=dy, statistics=logsumexp)
+    workload = workload_of(given, dropout, causal)
+    require(k.shape == v.shape, UNUSUAL)
+    results = {f"d{name}": with_heads_inside(given[name].shape, q.dtype) for name in "qkv"}
+    return lowered(workload, scale, given, results, first_result=10)
 
 
 def variants(workload: Workload) -> list[Problem]:
@@ -63,21 +58,33 @@ def variants(workload: Workload) -> list[Problem]:
     return [replace(workload.problem, saves_logsumexp=True)]
 
 
-def _workload(given: dict[str, Tensor], dropout: float, options: AttentionOptions) -> Workload:
+def workload_of(given: dict[str, Tensor], dropout: float, causal: int) -> Workload:
     require(not dropout, "it has dropout")
-    require_one_dtype({name: each for name, each in given.items() if name != "mask"})
+    require_one_dtype({name: given[name] for name in given.keys() - {"mask", "statistics"}})
+    options = AttentionOptions("mask" in given, causal=bool(causal), backward="dy" in given)
     arrays = [given[name] for name in ATTENTION.given(options)]
     shapes, dtypes = tuple(each.shape for each in arrays), {n: a.dtype for n, a in given.items()}
-    is_usual = shapes[1] == shapes[2] and dtypes.get("mask", "float32") in ("float32", dtypes["q"])
-    require(is_usual and "float" in dtypes["q"], "its arguments are unusual")
+    has_usual_mask = dtypes.get("mask", "float32") in ("float32", dtypes["q"])
+    require(has_usual_mask and "float" in dtypes["q"], UNUSUAL)
     ATTENTION.canonical(shapes, options)
+    if options.backward:
+        y = ATTENTION.result_shape(shapes, options)
+        are_saved = (given["statistics"].shape, dtypes["statistics"]) == (y[:3], "float32")
+        require(are_saved and given["dy"].shape == given["y"].shape == y, UNUSUAL)
     viewed = ATTENTION.viewed(shapes, [each.strides for each in arrays], dtypes["q"])
     require(bool(viewed), "the kernel needs arrays whose rows are contiguous")
     assert viewed
     return ATTENTION.workload(viewed, dtypes["q"], ATTENTION.with_dtypes(options, dtypes))
 
 
-def _with_heads_inside(shape: Shape, dtype: str) -> Layout:
+def empty_like(tensor: Tensor) -> Layout:
+    shape, dtype = tensor.shape, tensor.dtype
+    strides = torch.empty_like(torch.empty_strided(shape, tensor.strides, device="meta")).stride()
+    require(has_aligned_rows(shape, strides, dtype), "its result's rows would not be contiguous")
+    return layout_of(shape, dtype)._replace(strides=strides)
+
+
+def with_heads_inside(shape: Shape, dtype: str) -> Layout:
     """As PyTorch's kernel leaves it, even along an axis of one element."""
     _, heads, length, *width = shape
     row = width[0] if width else 1
@@ -85,13 +92,14 @@ def _with_heads_inside(shape: Shape, dtype: str) -> Layout:
     return layout_of(shape, dtype)._replace(strides=strides[: len(shape)])
 
 
-def _lowered(
+def lowered(
     workload: Workload,
     scale: float | None,
     given: dict[str, Tensor],
     results: dict[str, Layout],
     first_result: int,
 ) -> Lowered:
+    """A forward pass that returns no statistics leaves them in scratch memory."""
     (problem,) = variants(workload)
     assert isinstance(problem, Attention)
     strides, copies = {name: each.strides for name, each in given.items()}, {}
@@ -102,7 +110,8 @@ def _lowered(
     strides |= {name: each.strides or () for name, each in results.items()}
     shapes = {name: problem.shape(name) for name in strides}
     shapes |= ATTENTION.named_shapes(workload.shapes, workload.options)
-    strides["statistics"] += (1,)
+    if own := strides.get("statistics"):
+        strides["statistics"] = (*own[:3], 1)
     views = {name: View.of(name, shapes[name], own) for name, own in strides.items()}
     places = {name: place for place, name in enumerate(results, first_result)}
     call = KernelCall(

@@ -97,6 +97,11 @@ class BackendKernel final : public c10::OperatorKernel {
     if (!route.fallbacks.empty()) ComputeTheRest(route, op, keys, arguments, &tensors);
     torch::jit::drop(*stack, count_);
     stack->insert(stack->end(), tensors.begin() + count_ - has_out_, tensors.end());
+    auto result = stack->end() - route.results.size();
+    for (const std::optional<Layout>& layout : route.results) {
+      if (layout && layout->dtype == kIntegerResult) *result = layout->sizes[0];
+      ++result;
+    }
     return true;
   }
 
@@ -143,6 +148,7 @@ extern "C" const char* tvmops_replace(int hook, int number, const char* name, co
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), overload);
   for (const c10::DispatchKey backend : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     if (backend == c10::DispatchKey::CUDA ? !get_cuda_stream : only_on_gpu) continue;
+    if (!op.hasComputedKernelForDispatchKey(backend)) continue;  // each has its own attention
     auto kernel = std::make_unique<BackendKernel>(op, backend, hook, number);
     auto* library = new torch::Library(torch::Library::IMPL, "aten", backend, __FILE__, __LINE__);
     library->impl(c10::toString(op.operator_name()).c_str(),

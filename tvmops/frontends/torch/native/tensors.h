@@ -60,7 +60,16 @@ inline void PutConditions(Key* key, c10::Device device) {
   }
 }
 
+// In the place of a result's dtype. lowering/cuda_attention.py has the same numbers.
+constexpr int kIntegerResult = -2;  // no tensor, but the layout's one size
+constexpr int kPhiloxResult = -3;   // an int64 that is on the CPU, except during a capture
+
 inline at::Tensor NewTensor(const Layout& layout, c10::Device device) {
+  if (layout.dtype == kIntegerResult) return at::Tensor();
+  if (layout.dtype == kPhiloxResult) {
+    const c10::Device own = IsCapturing(CurrentStream(device)) ? device : c10::Device(c10::kCPU);
+    return at::empty_strided({}, {}, at::dtype(at::kLong).device(own));
+  }
   const auto dtype = static_cast<c10::ScalarType>(layout.dtype);
   return at::empty_strided(layout.sizes, layout.strides, at::dtype(dtype).device(device));
 }
