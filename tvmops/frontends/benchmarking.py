@@ -28,6 +28,7 @@ class BenchmarkAdapter(ABC):
     uses_openmp = True
     has_bulks = False  # of operators, that its engine runs with no wait between them
     compiler = ""  # the name in records of its own, that generates code for a graph
+    overwriting_peers: tuple[str, ...] = ()  # those that may write to their inputs
 
     @abstractmethod
     def reaches(self, device: Device) -> bool: ...
@@ -44,7 +45,7 @@ class BenchmarkAdapter(ABC):
         raise NotImplementedError
 
     def peers(self, call: Call, native: Runner) -> dict[str, Peer]:
-        """By name, the call through the framework's own compilers and tuners."""
+        """By name, the call through the framework's compilers and tuners, and kernel libraries."""
         return {}
 
     def opponents(self, workload: Workload, device: Device) -> dict[str, Opponent]:

@@ -11,13 +11,14 @@ import torch
 from tvmops.device import Device
 from tvmops.frontends.benchmarking import BenchmarkAdapter, Opponent, Peer
 from tvmops.frontends.call import Array, Arrays, Call, Runner
-from tvmops.frontends.torch import opponents, precision
+from tvmops.frontends.torch import kernel_libraries, opponents, precision
 from tvmops.ir.gemm import Gemm
 from tvmops.ops.operator import Workload
 
 
 class TorchBenchmarking(BenchmarkAdapter):
     compiler = "inductor"
+    overwriting_peers = (kernel_libraries.LIGER,)  # its cross entropy turns logits into gradients
 
     def reaches(self, device: Device) -> bool:
         return device.kind == "cpu" or device.index < torch.cuda.device_count()
@@ -39,9 +40,10 @@ class TorchBenchmarking(BenchmarkAdapter):
         # Kernel timing captures a graph of its own.
         hardest = torch.compile(native, dynamic=False, mode="max-autotune-no-cudagraphs")
         peers["max-autotune"] = Peer(hardest)
-        if call.operator.problem_type is Gemm and call.kind == "cuda":
+        # Only ROCm builds give it a choice. In a CUDA build it calls the default cuBLAS kernel.
+        if call.operator.problem_type is Gemm and call.kind == "cuda" and torch.version.hip:
             peers["TunableOp"] = Peer(native, _with_tunable_op)
-        return peers
+        return peers | {name: Peer(run) for name, run in kernel_libraries.runners(call).items()}
 
     def opponents(self, workload: Workload, device: Device) -> dict[str, Opponent]:
         return opponents.of(workload)
