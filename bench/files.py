@@ -79,13 +79,14 @@ def _lines(results: FrameworkResults) -> Iterator[Cells]:
 def _of_row(row: Row) -> Cells:
     cells: Cells = {"workload": row.workload, **Words.of(row.workload)._asdict()}
     cells |= {each.encode_name: getattr(row, each.name) for each in msgspec.structs.fields(row)}
-    del cells["peers"], cells["quartiles"]
+    added = {name: cells.pop(name) for name in ("reason", "is_default")}
+    del cells["peers"], cells["quartiles"], cells["peers_left_out"]
     cells |= {"gb_per_s": round(row.gb_per_s, 3), "gflop_per_s": round(row.gflop_per_s, 3)}
     for name, (low, high) in row.quartiles.items():
         cells |= {f"{name}_p25_us": low, f"{name}_p75_us": high}
     for peer, timed in row.peers.items():
         cells |= {f"{peer}_us": timed.native_us, f"{peer}_speedup": timed.speedup}
-    return cells
+    return cells | {name: cell for name, cell in added.items() if cell is not msgspec.UNSET}
 
 
 def _of_timing(subject: str, timing_mode: str, timed: Timing) -> Cells:

@@ -20,8 +20,7 @@ from tvmops.ops.dot import DOT
 from tvmops.runtime import modes
 
 _BURST = 200  # calls in one sample
-_SECONDS = 1
-_ROTATED = 100_000  # shapes
+_SECONDS = 0.5
 
 Timer = Callable[[Sequence[Arrays]], float]
 
@@ -76,14 +75,14 @@ def for_one_shape(framework_name: str, device: Device) -> dict[str, float]:
         return {name: contenders.added_us(name, bursts()) for name in contenders.ours}
 
 
-def for_many_shapes(framework_name: str, device: Device) -> dict[str, float]:
+def for_many_shapes(framework_name: str, device: Device, count: int) -> dict[str, float]:
     """In µs, when each of many shapes is first met, and when it comes round again."""
     contenders, sizes = (
         _Contenders(framework_name, device),
-        range(1, round(_ROTATED ** (1 / 3)) + 2),
+        range(1, round(count ** (1 / 3)) + 2),
     )
     matrices = {shape: contenders.ones(shape) for shape in itertools.product(sizes, repeat=2)}
-    triples = random.Random(0).sample(list(itertools.product(sizes, repeat=3)), _ROTATED)
+    triples = random.Random(0).sample(list(itertools.product(sizes, repeat=3)), count)
     pairs = [(matrices[m, k], matrices[k, n]) for m, n, k in triples]
     bursts = [pairs[start : start + _BURST] for start in range(0, len(pairs), _BURST)]
     added = {}

@@ -8,11 +8,15 @@ from typing import Any
 import matplotlib
 from matplotlib import ticker
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from tvmops.bench.views.chart import Chart
+from tvmops.bench.views.chart import Bar, Chart
 
 _MOST_LABELS = 200  # in a chart; a longer one is cut into several
 _WIDTH_INCHES, _BAR_INCHES, _FRAME_INCHES = 11, 0.125, 1.1
+_ROOM_FOR_TEXT = 0.35  # beside the longest bar, as a share of the bars' range
+_KEYS_IN_A_LINE = 3
+_PALE = 0.4
 _STYLE: Any = {"font.size": 8, "text.parse_math": False, "svg.fonttype": "none"}
 
 
@@ -42,28 +46,62 @@ def _draw_bars(axes: Any, chart: Chart) -> None:
     """Speed-ups grow from 1, so that losses point left."""
     values = [bar.value for bars in chart.series.values() for bar in bars if bar.value] or [1]
     base = min(values) / 2 if chart.are_times else 1
-    left = base if chart.are_times else min(*values, 1) / 1.2
-    thickness = 1 / (len(chart.series) + 0.5)
+    thickness, keys = 1 / (len(chart.series) + 0.5), []
     for rank, (name, bars) in enumerate(chart.series.items()):
-        places = [
-            line + (rank - (len(chart.series) - 1) / 2) * thickness for line in range(len(bars))
-        ]
-        lengths = [(bar.value or base) - base for bar in bars]
-        axes.barh(places, lengths, thickness, base, label=name)
-        for place, bar in zip(places, bars, strict=True):
-            if bar.quartiles:
-                axes.plot(bar.quartiles, [place, place], color="black", linewidth=1)
-            end = max(base, bar.value or base, *(bar.quartiles or ()))
-            axes.text(end, place, f" {bar.text}", va="center", fontsize=7)
-    axes.set_xscale("log", base=10 if chart.are_times else 2)
-    right = max(*values, 1)
-    axes.set_xlim(left, right * math.pow(right / left, 0.2))
+        colour, offset = f"C{rank}", (rank - (len(chart.series) - 1) / 2) * thickness
+        keys.append(Patch(color=colour, label=name))
+        for line, bar in enumerate(bars):
+            _draw_bar(axes, bar, base, line + offset, thickness, colour)
+    if any(bar.is_unused for bars in chart.series.values() for bar in bars):
+        keys.append(Patch(color="grey", alpha=_PALE, label="pale: mode auto falls back"))
+
+    left = base if chart.are_times else min(*values, 1) / 1.2
+    right = max(*values, 1.25 * base)
+    _draw_axis(axes, left, right * (right / left) ** _ROOM_FOR_TEXT, chart.are_times)
     axes.set_ylim(len(chart.labels) - 0.5, -0.5)
     axes.set_yticks(range(len(chart.labels)), chart.labels)
-    axes.xaxis.set_major_formatter("{x:g}" if chart.are_times else "{x:g}x")
-    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
-    axes.set_xlabel("µs" if chart.are_times else "The framework's time over this one's")
     axes.axvline(base, color="black", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.set_title(chart.title, pad=20)
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, borderpad=0)
+    axes.set_title(chart.title, pad=10 + 12 * math.ceil(len(keys) / _KEYS_IN_A_LINE))
+    axes.legend(
+        handles=keys,
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=_KEYS_IN_A_LINE,
+        frameon=False,
+        borderpad=0,
+    )
+
+
+def _draw_bar(
+    axes: Any, bar: Bar, base: float, place: float, thickness: float, colour: str
+) -> None:
+    value = bar.value or base
+    axes.barh(
+        place, value - base, thickness, base, color=colour, alpha=_PALE if bar.is_unused else 1
+    )
+    if bar.quartiles:
+        axes.plot(bar.quartiles, [place, place], color="black", linewidth=1)
+    end = max(base, value, *(bar.quartiles or ()))
+    figure = axes.text(end, place, f" {bar.text}", va="center", fontsize=7)
+    if bar.note:
+        axes.annotate(
+            f"  {bar.note}", (1, 0.5), xycoords=figure, va="center", fontsize=7, color="dimgrey"
+        )
+
+
+def _draw_axis(axes: Any, left: float, right: float, are_times: bool) -> None:
+    """A logarithmic axis has no ticks of its own within a narrow range."""
+    axes.set_xscale("log")
+    axes.set_xlim(left, right)
+    decades = math.log10(right / left)
+    if decades < 0.7:
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(8, steps=[1, 2, 2.5, 5, 10]))
+    else:
+        multiples = (1, 2, 3, 5) if decades < 2 else (1, 3) if decades < 4 else (1,)
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=multiples, numticks=99))
+    axes.xaxis.set_major_formatter("{x:,.10g}" if are_times else "{x:g}x")
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
+    axes.grid(axis="x", color="0.92")
+    axes.set_axisbelow(True)
+    axes.set_xlabel("Time, µs" if are_times else "Speed-up: the framework's time over this one's")

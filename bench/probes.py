@@ -1,18 +1,21 @@
 """The measurements of `tvmops bench`. Each runs in a worker."""
 
 import functools
+import time
 import timeit
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import UNSET
 
 from tvmops import api, frontends
 from tvmops.bench.results import COPY_PEER, NCHW_PEER, Row
 from tvmops.device import Device
 from tvmops.frontends import dispatch
+from tvmops.frontends.call import Array
 from tvmops.frontends.describing import describe_call
-from tvmops.logs.records import Timing
+from tvmops.logs.records import Timing, TimingMode
 from tvmops.ops.dot import DOT
 from tvmops.ops.elementwise import MUL
 from tvmops.ops.operator import Workload
@@ -23,6 +26,8 @@ from tvmops.tuning.framework_benchmark import Contender, FrameworkBenchmark
 from tvmops.tuning.invocation import Invocation
 
 TINY = DOT.workload(((8, 7), (7, 8)), "float32")
+SLOW_US = 100_000  # one such call shows an untuned schedule's time, and hides any framework's cost
+_BUSY = 0.9  # of one core
 _OUR_COPY = "our copy"
 _BURST = 200  # calls in one sample of an overhead
 
@@ -32,7 +37,7 @@ class Extras:
     """What is timed besides dispatch, the tuned kernel and the framework's operator."""
 
     untuned: bool
-    floor: bool
+    yardsticks: bool  # a copy of as many bytes, and the framework on NCHW arrays
     peers: bool
 
 
@@ -60,26 +65,28 @@ def rows(
     """One row for each timing mode. Every result is checked before it is timed."""
     benchmark = FrameworkBenchmark(framework_name, workload, device)
     contenders = {"dispatch": benchmark.ours(modes.AUTO), "tuned": benchmark.ours(modes.TUNED)}
-    untuned = {"untuned": benchmark.ours(modes.UNTUNED)} if extras.untuned else {}
-    for contender in (contenders | untuned).values():
+    for contender in contenders.values():
         benchmark.error_of(contender)
     if not (lack := _lack(benchmark, workload)):
         contenders["framework"] = benchmark.native()
-    peers = _floors(benchmark, workload) if extras.floor else {}
-    if not lack:
-        peers |= _peers(benchmark, workload, extras.peers)
+    peers = _floors(benchmark, workload) if extras.yardsticks else {}
+    left_out: dict[str, str] = {}
+    if benchmark.has_function and not lack:
+        peers |= _in_nchw(benchmark, workload) if extras.yardsticks else {}
+        peers |= _peers(benchmark, left_out) if extras.peers else {}
     samples = benchmark.time(contenders | peers, seconds)
     # Apart, or the contender after it would find the chip cool.
-    untuned_samples = benchmark.time(untuned, 0.1, min_rounds=1) if untuned else {}
+    untuned_us = _untuned_us(benchmark) if extras.untuned else {}
 
     call = benchmark.invocation
     with modes.using(modes.AUTO):
         choose = dispatch.chooser(call.operator, call.arrays, call.options)
-        overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=25)) / _BURST
+        overhead = timing.microseconds(timeit.repeat(choose, number=_BURST, repeat=9)) / _BURST
 
     eager, results = framework_benchmark.caller(framework_name, workload, device), []
     for timing_mode, times in samples.items():
         caller = replace(eager, capturing=timing_mode == "kernel")
+        choice = policy.choose(workload, device, caller, modes.AUTO)
         auto, timed = (
             None if lack else timing.compare(times[ours], times["framework"])
             for ours in ("dispatch", "tuned")
@@ -88,12 +95,10 @@ def rows(
             Row(
                 str(workload),
                 timing_mode,
-                path=policy.choose(workload, device, caller, modes.AUTO).explanation().path,
+                path=choice.explanation().path,
                 dispatch_us=timing.microseconds(times["dispatch"]),
                 tuned_us=timing.microseconds(times["tuned"]),
-                untuned_us=timing.microseconds(untuned_samples[timing_mode]["untuned"])
-                if untuned
-                else None,
+                untuned_us=untuned_us.get(timing_mode),
                 framework_us=timed.native_us if timed else None,
                 dispatch_speedup=auto.speedup if auto else None,
                 tuned_speedup=timed.speedup if timed else None,
@@ -104,24 +109,57 @@ def rows(
                 peers=_timings(times, peers),
                 quartiles={name: timing.quartiles_us(times[name]) for name in contenders},
                 lack=lack,
+                reason=choice.brief or choice.reason,
+                is_default=policy.choose(workload, device, caller, modes.TUNED).is_default,
+                peers_left_out=left_out or UNSET,
             )
         )
     return results
 
 
+def tuned_kernels(framework_name: str, workload: Workload, device: Device) -> tuple[Candidate, ...]:
+    """For each pass, the one that mode tuned runs."""
+    caller = framework_benchmark.caller(framework_name, workload, device)
+    chosen = (policy.choose(each, device, caller, modes.TUNED) for each in workload.passes())
+    return tuple(each.candidate for each in chosen if each.candidate)
+
+
 def kernel_us(
-    workload: Workload, device: Device, caller: policy.Caller, seconds: float
+    workload: Workload, kernels: Sequence[Candidate], threads: int, seconds: float
 ) -> float | None:
-    """The tuned kernel with no framework, as the tuner times it."""
+    """The passes' kernels with no framework, as the tuner times them."""
     if _has_own_gradient(workload):
         return None
     total = 0.0
-    for each in workload.passes():
-        candidate = policy.choose(each, device, caller, modes.TUNED).candidate
-        assert candidate
-        kernel_harness.prepare(each, device)
-        total += kernel_harness.play_off([candidate], caller.settings.threads, seconds)[0].kernel_us
+    for each, kernel in zip(workload.passes(), kernels, strict=True):
+        kernel_harness.prepare(each, kernel.device)
+        total += kernel_harness.play_off([kernel], threads, seconds)[0].kernel_us
     return round(total, 3)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _untuned_us(benchmark: FrameworkBenchmark) -> dict[TimingMode, float]:
+    """On a CPU it can take seconds, so the call that is checked is also timed."""
+    untuned, seconds = benchmark.ours(modes.UNTUNED), list[float]()
+    wait = benchmark.framework.benchmarking.waiter(benchmark.device) or (lambda: None)
+
+    def timed(*arrays: Array) -> Array:
+        start, busy_before = time.perf_counter(), time.process_time()
+        result = untuned.function(*arrays)
+        wait()
+        elapsed = time.perf_counter() - start
+        was_idle = time.process_time() - busy_before < _BUSY * elapsed  # as it is during a build
+        seconds.append(0 if was_idle else elapsed)
+        return result
+
+    benchmark.error_of(replace(untuned, function=timed))
+    if benchmark.device.kind == "cpu" and (once := timing.microseconds(seconds)) > SLOW_US:
+        return dict.fromkeys(benchmark.timing_modes, once)
+    samples = benchmark.time({"untuned": untuned}, 0.1, min_rounds=1)
+    return {mode: timing.microseconds(own["untuned"]) for mode, own in samples.items()}
 
 
 def _has_own_gradient(workload: Workload) -> bool:
@@ -167,18 +205,27 @@ def _floors(benchmark: FrameworkBenchmark, workload: Workload) -> dict[str, Cont
     }
 
 
-def _peers(
-    benchmark: FrameworkBenchmark, workload: Workload, with_tuners: bool
-) -> dict[str, Contender]:
-    """The framework's other ways to the same result."""
-    peers: dict[str, Contender] = {}
-    if not benchmark.has_function:
-        return peers
-    if getattr(workload.options, "channels_last", False) and not workload.is_fused:
-        plain = workload.with_options(channels_last=False)
-        nchw = Invocation(benchmark.framework, plain, benchmark.device, benchmark.example)
-        peers[NCHW_PEER] = Contender(nchw.native(), [nchw.new_arguments() for _ in benchmark.sets])
-    for name, (function, setting) in benchmark.invocation.peers().items() if with_tuners else []:
-        if benchmark.agrees(contender := Contender(function, benchmark.sets, setting)):
-            peers[name] = contender
+def _in_nchw(benchmark: FrameworkBenchmark, workload: Workload) -> dict[str, Contender]:
+    if workload.is_fused or not getattr(workload.options, "channels_last", False):
+        return {}
+    plain = workload.with_options(channels_last=False)
+    nchw = Invocation(benchmark.framework, plain, benchmark.device, benchmark.example)
+    return {NCHW_PEER: Contender(nchw.native(), [nchw.new_arguments() for _ in benchmark.sets])}
+
+
+def _peers(benchmark: FrameworkBenchmark, left_out: dict[str, str]) -> dict[str, Contender]:
+    """Those that give the right result and can be timed. The others are noted in `left_out`."""
+    peers, call = {}, benchmark.invocation
+    for name, (function, setting) in call.peers().items():
+        overwrites = name in benchmark.framework.benchmarking.overwriting_peers
+        sets = [call.new_arguments() for _ in benchmark.sets] if overwrites else benchmark.sets
+        contender = Contender(function, sets, setting)
+        try:
+            if benchmark.agrees(contender):
+                benchmark.time({name: contender}, 0, min_rounds=1)  # it may refuse a CUDA graph
+                peers[name] = contender
+            else:
+                left_out[name] = "wrong result"
+        except Exception as error:  # whatever a library raises
+            left_out[name] = f"{type(error).__name__}: {first_line(error)}"
     return peers

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rich.console import RenderableType
+from rich.table import Table
 
 from tvmops.bench.results import TIMING_MODES, FrameworkResults, Results, Row
 from tvmops.display import new_table, spell_us
@@ -67,14 +68,18 @@ def tables(compared: list[Change]) -> Iterator[RenderableType]:
     yield f"\n{len(regressions)} of {len(compared)} time(s) regressed beyond the noise."
     if excused := sum(each.is_slower for each in compared) - len(regressions):
         yield f"{excused} other(s) grew along with the framework's, as on a busier machine."
-    if regressions:
-        table = new_table(["from", "workload", "timing", "of"], ["µs before", "now", "by", "noise"])
-        for each in regressions:
-            caller, name, timing_mode, contender = each.subject
-            times = spell_us(each.old.ours), spell_us(each.new.ours)
-            shares = f"{each.new.ours / each.old.ours - 1:+.0%}", f"{each.noise:.0%}"
-            table.add_row(caller, name, TIMING_MODES[timing_mode], contender, *times, *shares)
-        yield table
+    by_origin: dict[str, Table] = {}
+    for each in regressions:
+        caller, name, timing_mode, contender = each.subject
+        table = by_origin.setdefault(
+            f"\n{caller}: {TIMING_MODES[timing_mode]}",
+            new_table(["workload", "mode"], ["before, µs", "now, µs", "growth", "noise"]),
+        )
+        times = spell_us(each.old.ours), spell_us(each.new.ours)
+        shares = f"{each.new.ours / each.old.ours - 1:+.0%}", f"{each.noise:.0%}"
+        table.add_row(name, "auto" if contender == "dispatch" else contender, *times, *shares)
+    for titled in by_origin.items():
+        yield from titled
 
 
 def _times(results: FrameworkResults) -> Iterator[tuple[Subject, Time]]:

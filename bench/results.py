@@ -40,6 +40,14 @@ class Row(Struct):
     quartiles: dict[str, tuple[Microseconds, Microseconds]] = {}
     kernel_us: Microseconds | None = None  # the tuned kernel alone, where no timing mode shows that
     lack: str = ""  # why the framework has no time
+    # Files that lack these are saved again without them.
+    reason: str | UnsetType = UNSET  # for the path, in a few words
+    is_default: bool | UnsetType = UNSET  # whether mode tuned ran a kernel that nobody tuned
+    peers_left_out: dict[str, str] | UnsetType = UNSET  # each with why
+
+    @property
+    def falls_back(self) -> bool:
+        return self.path != "tuned"
 
     @property
     def gb_per_s(self) -> float:
@@ -96,6 +104,7 @@ class FrameworkResults(Struct):
     skipped: dict[str, str] = {}  # workloads and models, each with why
     #: Of other calls that fall back, by their kinds. Files that lack it are saved again without.
     overheads_us: dict[str, float] | UnsetType = UNSET
+    rotated_shapes: int | UnsetType = UNSET  # how many those overheads went through
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}, {self.settings}"
@@ -124,6 +133,7 @@ class FrameworkResults(Struct):
         self.models = [model for model in self.models if model.name not in anew] + later.models
         self.skipped |= later.skipped
         self.add_overheads(later.overheads())
+        self.rotated_shapes = later.rotated_shapes or self.rotated_shapes
 
     def overheads(self) -> dict[str, float]:
         return {} if self.overheads_us is UNSET else self.overheads_us

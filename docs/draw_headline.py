@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tvmops.bench import plot
-from tvmops.bench.views.chart import Chart, speedup_bar
+from tvmops.bench.views.chart import Bar, Chart, speedup_bar
 
 PICTURE = Path(__file__).with_name("headline.svg")
 
@@ -15,8 +15,14 @@ def headlines() -> dict[str, float]:
     return {work: float(speedup) for work, speedup in rows}
 
 
+def bar(work: str, speedup: float) -> Bar:
+    if work.endswith("*"):
+        return speedup_bar(speedup, "falls back")._replace(is_unused=True)
+    return speedup_bar(speedup, "predicted" if "nobody tuned" in work else "")
+
+
 if __name__ == "__main__":
     speedups = headlines()
-    bars = {"tvmops": list(map(speedup_bar, speedups.values()))}
+    bars = {"tvmops, after tuning": list(map(bar, speedups, speedups.values()))}
     chart = Chart("* The kernel does not win, so the framework's runs", list(speedups), bars)
     PICTURE.write_bytes(plot.draw("Speed-up over the framework", [chart], PICTURE))

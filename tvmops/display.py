@@ -56,7 +56,9 @@ def _widths(columns: list[Column], room: int) -> list[int]:
         return max((cell_len(each) for c in cells for each in str(c).split(separator)), default=0)
 
     def narrowings(column: Column) -> list[int]:
-        lines = max(longest(column.cells, "\n"), longest([column.header], None))
+        is_broken = "\n" in str(column.header)  # by its author, who knows best where
+        heading = longest([column.header], "\n" if is_broken else None)
+        lines = max(longest(column.cells, "\n"), heading)
         words = lines if column.no_wrap else longest([column.header, *column.cells], None)
         whole = max(lines, longest([column.header], "\n"))
         return [whole, lines, words, min(words, _LONGEST_WORD)]

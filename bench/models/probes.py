@@ -67,8 +67,10 @@ def model_row(
         in_setting()
         return in_setting
 
+    native = sampler(program.run)
+
     def interleaved(**contenders: timing.Sampler) -> dict[str, list[float]]:
-        return timing.interleave(contenders | {"native": sampler(program.run)}, seconds)
+        return timing.interleave(contenders | {"native": native}, seconds)
 
     timings = _against_native(interleaved(auto=sampler(program.run, is_patched=True)))
     with _without_logs():

@@ -15,9 +15,10 @@ from tvmops.runtime import policy
 from tvmops.tuning import framework_benchmark
 from tvmops.tuning.pools import FrameworkWorker, framework_workers
 
-_SECONDS_PER_COMPARISON = {"cuda": 3.0, "cpu": 15.0}
+_SECONDS_PER_COMPARISON = {"cuda": 3.0, "cpu": 1.5}
+_SECONDS_WITH_PEERS = {"cuda": 3.0, "cpu": 15.0}  # such a run spends minutes on compiling anyway
 _RANDOM_SHAPES = {"cuda": 200, "cpu": 24}
-_SECONDS_PER_SHAPE = {"cuda": 0.1, "cpu": 0.5}
+_SECONDS_PER_SHAPE = {"cuda": 0.1, "cpu": 0.25}
 
 
 def workloads(device: Device, framework: str | None) -> Counter[Workload]:
@@ -38,7 +39,7 @@ def steps(
     """By their subjects. Each adds to the results what they lack."""
 
     def add_model(name: str) -> None:
-        seconds = _SECONDS_PER_COMPARISON[device.kind]
+        seconds = (_SECONDS_WITH_PEERS if with_peers else _SECONDS_PER_COMPARISON)[device.kind]
         results.models.append(worker.run(probes.model_row, name, device, seconds, with_peers))
 
     def add_shape(workload: Workload) -> None:

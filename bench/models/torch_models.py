@@ -21,7 +21,7 @@ def models(device: Device) -> list[Model]:
     on_gpu = device.kind == "cuda"
     where = torch.device("cuda", device.index) if on_gpu else torch.device("cpu")
     half, brain = (torch.float16, torch.bfloat16) if on_gpu else (torch.float32,) * 2
-    side, tokens, images = (512, (8, 1024), 64) if on_gpu else (64, (1, 128), 1)
+    side, tokens, images = (512, (8, 1024), 64) if on_gpu else (32, (1, 32), 1)
 
     def model(
         name: str,
@@ -40,7 +40,7 @@ def models(device: Device) -> list[Model]:
         partial(torch.randint, 50257, tokens),
         partial(torch.randn, images, 3, 224, 224),
     )
-    batch = 128 if on_gpu else 4
+    batch = 128 if on_gpu else 2
     vision = partial(model, inputs=pictures, dtype=half, package="torchvision")
     language = partial(model, package="transformers")
     gpt2, shorter = f"GPT-2 on {tokens[0]}x{tokens[1]} tokens", ((tokens[0] + 1) // 2, tokens[1])

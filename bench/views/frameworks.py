@@ -1,14 +1,14 @@
 """The suite `frameworks`: MXNet, PyTorch and tvmops side by side."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rich.console import RenderableType
 
 from tvmops.bench.results import TIMING_MODES, Results, Row
 from tvmops.bench.suites import RIVALS
-from tvmops.bench.views import general
+from tvmops.bench.views import cells
 from tvmops.bench.views.chart import Bar, Chart, framework_bar, tuned_bar
 from tvmops.display import new_table, spell_us
 from tvmops.logs.records import TimingMode
@@ -24,6 +24,9 @@ class _Column:
     rows: dict[str, Row]
     why_empty: str
 
+    def cell(self, workload: str, spell: Callable[[Row], str], otherwise: str) -> str:
+        return spell(self.rows[workload]) if workload in self.rows else otherwise
+
     def bars(self, workloads: list[str], of_tvmops: bool) -> list[Bar]:
         bar, empty = tuned_bar if of_tvmops else framework_bar, Bar(None, self.why_empty)
         return [bar(self.rows[each]) if each in self.rows else empty for each in workloads]
@@ -32,19 +35,27 @@ class _Column:
 def tables(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
     gaps = []
     for timing_mode, columns in _columns(results, workloads):
-        series = _series(columns, workloads)
-        extras = _extras(columns, workloads)
-        table = new_table(
-            ["workload"], [*(name.replace(" ", "\n", 1) for name in series), *extras, "gap"]
-        )
-        for line, workload in enumerate(workloads):
+        measured = [each for each in columns if each.rows]
+        ours = [f"tvmops from\n{each.name}" for each in measured]
+        theirs = [each.name.replace(" ", "\n", 1) for each in columns]
+        table = new_table(["workload", cells.REASON], [*theirs, *ours, "gap"])
+        for workload in workloads:
             found = list(_gaps(columns, workload))
             gaps += [f"  {workload}, {TIMING_MODES[timing_mode]}: {each}" for each in found]
-            texts = [bars[line].text for bars in series.values()]
-            others = [cells[line] for cells in extras.values()]
-            table.add_row(workload, *texts, *others, f"over {_GAP}x" if found else "")
+            reasons = (each.cell(workload, cells.reason, "") for each in measured)
+            table.add_row(
+                workload,
+                "; ".join(dict.fromkeys(filter(None, reasons))),
+                *(each.cell(workload, cells.framework_time, each.why_empty) for each in columns),
+                *(each.cell(workload, cells.tuned_time, each.why_empty) for each in measured),
+                f"over {_GAP}x" if found else "",
+            )
         yield f"\nSide by side: {TIMING_MODES[timing_mode]}, µs"
         yield table
+        for each in measured:
+            yield from cells.peers_tables(list(each.rows.values()))
+    yield from _kernels_alone(results, workloads)
+    yield ""
     yield from (str(own) for own in results.frameworks if own.subjects().intersection(workloads))
     yield f"\nGaps of more than {_GAP}x:{'' if gaps else ' none'}"
     yield from gaps
@@ -85,17 +96,15 @@ def _series(columns: list[_Column], workloads: list[str]) -> dict[str, list[Bar]
     return {each.name: each.bars(workloads, False) for each in columns} | ours
 
 
-def _extras(columns: list[_Column], workloads: list[str]) -> dict[str, list[str]]:
-    """The times of the kernel alone, and of what `--peers` adds."""
-    extras = {}
-    for column in columns:
-        rows = [column.rows.get(each) for each in workloads]
-        if any(row and row.kernel_us for row in rows):
-            extras["kernel\nalone"] = [spell_us(row.kernel_us if row else None) for row in rows]
-        for peer in general.peers_in(list(column.rows.values())):
-            timings = [row.peers.get(peer) if row else None for row in rows]
-            extras[peer] = [spell_us(timed.native_us if timed else None) for timed in timings]
-    return extras
+def _kernels_alone(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
+    rows = (row for own in results.frameworks for row in own.rows)
+    times = {row.workload: row.kernel_us for row in rows if row.kernel_us}
+    table = new_table(["workload"], ["µs"])
+    for workload in filter(times.__contains__, workloads):
+        table.add_row(workload, spell_us(times[workload]))
+    if table.row_count:
+        yield "\nThe kernel alone, with no framework"
+        yield table
 
 
 def _gaps(columns: list[_Column], workload: str) -> Iterator[str]:

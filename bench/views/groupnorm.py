@@ -5,64 +5,48 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.console import RenderableType
+from rich.table import Table
 
-from tvmops.bench.results import TIMING_MODES, FrameworkResults, Results, Row, Words
-from tvmops.bench.views import general
-from tvmops.bench.views.chart import Bar, Chart, framework_bar, mark, tuned_bar
+from tvmops.bench.results import (
+    COPY_PEER,
+    NCHW_PEER,
+    TIMING_MODES,
+    FrameworkResults,
+    Results,
+    Row,
+    Words,
+)
+from tvmops.bench.views import cells
+from tvmops.bench.views.chart import Bar, Chart, framework_bar, tuned_bar
 from tvmops.display import new_table, spell_speedup, spell_us
 from tvmops.logs.records import TimingMode
 
-_LAYOUTS = ("NCHW", "channels-last")
+_LAYOUTS = ("NCHW", "NHWC")
+_SUBJECT = ("shape", "layout")
 
 
 def tables(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
     for own, timing_mode, rows in _most_exact(results, workloads):
+        has_graphs = timing_mode == "kernel"
+        yield f"\n{own}: {TIMING_MODES[timing_mode]}{' under CUDA graphs' * has_graphs}"
         waited = {row.workload: row for row in own.rows if row.timing_mode == "waited"}
-        peers, has_graphs = general.peers_in(rows), timing_mode == "kernel"
-        spreads = [
-            f"{name}\n{each}" for name in ("tvmops", own.name) for each in ("25%", "50%", "75%")
-        ]
-        ratios = ["speed-up", *map(general.peer_heading, peers)]
-        others = ["waited:\ntvmops", f"waited:\n{own.name}"] if has_graphs else ["kernel\nalone"]
-        table = new_table(
-            ["shape", "dtype", "pass", "activation", "layout"], spreads + ratios + others
-        )
         for (step, activation), group in _grouped(rows).items():
-            for row in group:
-                words, call = Words.of(row.workload), waited.get(row.workload, row)
-                other_times = [call.tuned_us, call.framework_us] if has_graphs else [row.kernel_us]
-                table.add_row(
-                    *(words.shapes, words.dtype, step, activation, _layout(row)),
-                    *_percentiles(row, "tuned", mark(row) + spell_us(row.tuned_us)),
-                    *_percentiles(row, "framework", row.lack or spell_us(row.framework_us)),
-                    spell_speedup(row.tuned_speedup),
-                    *(general.spell_peer(peer, row.against(peer)) for peer in peers),
-                    *map(spell_us, other_times),
-                )
-            for layout in _LAYOUTS:
-                alike = [row for row in group if _layout(row) == layout]
-                means = [
-                    general.geometric_mean([row.against(peer) for row in alike]) for peer in peers
-                ]
-                table.add_row(
-                    *("geometric mean", "", step, activation, layout, *[""] * len(spreads)),
-                    spell_speedup(general.geometric_mean([row.tuned_speedup for row in alike])),
-                    *map(general.spell_peer, peers, means),
-                    style="bold",
-                )
-            table.add_section()
-        yield f"\n{own}: {TIMING_MODES[timing_mode]}{' under CUDA graphs' * has_graphs}, µs"
-        yield table
+            dtype = Words.of(group[0].workload).dtype
+            yield f"\ngroupnorm {step}, activation {activation}, {dtype}: percentiles in µs"
+            yield _spreads(own.name, group)
+            details = _details(own.name, group, waited if has_graphs else {})
+            yield from ("", details) if details.row_count else ()
+            yield from cells.peers_tables(group, _SUBJECT, _subject)
 
 
 def charts(results: Results, workloads: list[str]) -> Iterator[Chart]:
     for own, timing_mode, rows in _most_exact(results, workloads):
         for (step, activation), group in _grouped(rows).items():
-            cells = {(Words.of(row.workload).shapes, _layout(row)): row for row in group}
-            shapes = list(dict.fromkeys(shape for shape, _ in cells))
+            placed = {_subject(row): row for row in group}
+            shapes = list(dict.fromkeys(shape for shape, _ in placed))
             series = {
                 f"{name}, {layout}": [
-                    bar(cells[shape, layout]) if (shape, layout) in cells else Bar(None, "")
+                    bar(placed[shape, layout]) if (shape, layout) in placed else Bar(None, "")
                     for shape in shapes
                 ]
                 for name, bar in [(own.name, framework_bar), ("tvmops", tuned_bar)]
@@ -70,6 +54,41 @@ def charts(results: Results, workloads: list[str]) -> Iterator[Chart]:
             }
             title = f"groupnorm {step}, activation {activation}. {own}: {TIMING_MODES[timing_mode]}"
             yield Chart(title, shapes, series, are_times=True)
+
+
+def _spreads(framework: str, rows: list[Row]) -> Table:
+    spreads = [f"{name}\np{each}" for name in ("tvmops", framework) for each in (25, 50, 75)]
+    table = new_table([*_SUBJECT, cells.REASON], [*spreads, "speed-up"])
+    for row in rows:
+        table.add_row(
+            *_subject(row),
+            cells.reason(row),
+            *_percentiles(row, "tuned", cells.tuned_time(row)),
+            *_percentiles(row, "framework", cells.framework_time(row)),
+            spell_speedup(row.tuned_speedup),
+        )
+    for layout in _LAYOUTS:
+        speedups = [row.tuned_speedup for row in rows if _layout(row) == layout]
+        if mean := cells.geometric_mean(speedups):
+            blanks = [""] * (1 + len(spreads))
+            table.add_row("geometric mean", layout, *blanks, spell_speedup(mean), style="bold")
+    return table
+
+
+def _details(framework: str, rows: list[Row], waited: dict[str, Row]) -> Table:
+    times = ["kernel\nalone µs", "tvmops call\nwaited for, µs", f"{framework} call\nwaited for, µs"]
+    table = new_table(list(_SUBJECT), [*times, "share\nof copy", "against\nNCHW"])
+    for row in rows:
+        call = waited.get(row.workload)
+        calls = (call.tuned_us, call.framework_us) if call else (None, None)
+        figures = [
+            *map(spell_us, (row.kernel_us, *calls)),
+            cells.share(row.against(COPY_PEER)),
+            spell_speedup(row.against(NCHW_PEER)),
+        ]
+        if set(figures) != {"-"}:
+            table.add_row(*_subject(row), *figures)
+    return table
 
 
 def _most_exact(
@@ -88,6 +107,10 @@ def _grouped(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
         step = "with backward" if "backward" in row.workload else "forward"
         groups[step, activation[1] if activation else "none"].append(row)
     return groups
+
+
+def _subject(row: Row) -> tuple[str, str]:
+    return Words.of(row.workload).shapes, _layout(row)
 
 
 def _layout(row: Row) -> str:

@@ -7,15 +7,15 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tvmops.bench.results import COMPILED, FUSED, TIMING_MODES, ModelRow, Results, ShapeRow, Words
-from tvmops.bench.views.chart import Chart, speedup_bar
-from tvmops.bench.views.general import geometric_mean
+from tvmops.bench.views.cells import geometric_mean
+from tvmops.bench.views.chart import Bar, Chart, speedup_bar
 from tvmops.display import new_table, spell_speedup
 
 _LEVEL = 0.95  # a shape at this speed-up or above has not lost
 #: Each column shows the fastest of these timings.
 _CONTENDERS = {
-    "tvmops": ("auto",),
-    "with an\nempty log": ("empty_log",),
+    "tvmops.patch": ("auto",),
+    "with no log": ("empty_log",),
     "torch.compile": COMPILED,
     "tvmops.compile": FUSED,
 }
@@ -26,6 +26,8 @@ def tables(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
         if own.models:
             yield f"\n{own}: models under tvmops.patch, waiting for each run"
             yield _models(own.models)
+            yield ""
+            yield _checks(own.models)
         if compiled := [row for row in own.models if row.against_compiler]:
             yield f"\n{own}: tvmops.compile against torch.compile, each in its fastest mode"
             yield _against_compiler(compiled)
@@ -39,19 +41,33 @@ def charts(results: Results, workloads: list[str]) -> Iterator[Chart]:
     for own in results.frameworks:
         if own.models:
             series = {
-                name.replace("\n", " "): [speedup_bar(_speedup(row, name)) for row in own.models]
+                name: [_model_bar(row, name) for row in own.models]
                 for name in _contenders_in(own.models)
             }
             yield Chart(f"Unedited models against {own}", [row.name for row in own.models], series)
         if own.shapes:
             groups = _by_operator(own.shapes)
             speedups = [[row.timing.speedup for row in group] for group in groups.values()]
+            notes = (f"{_predicted(each)} of {len(each)} ran a kernel" for each in groups.values())
             series = {
-                "geometric mean": [speedup_bar(geometric_mean(each)) for each in speedups],
+                "geometric mean": list(map(speedup_bar, map(geometric_mean, speedups), notes)),
                 "worst": [speedup_bar(min(each)) for each in speedups],
             }
             title = f"{len(own.shapes)} shapes that nobody tuned, in mode auto, against {own}"
             yield Chart(title, list(groups), series)
+
+
+def _model_bar(row: ModelRow, contender: str) -> Bar:
+    notes = {"tvmops.patch": f"{_tuned_calls(row)} calls tuned", "with no log": "not tuned"}
+    return speedup_bar(_speedup(row, contender), notes.get(contender, ""))
+
+
+def _tuned_calls(row: ModelRow) -> str:
+    return f"{row.tuned_calls} of {row.tuned_calls + row.fallback_calls}"
+
+
+def _predicted(rows: list[ShapeRow]) -> int:
+    return sum(row.path == "tuned" for row in rows)
 
 
 def _contenders_in(rows: list[ModelRow]) -> list[str]:
@@ -72,23 +88,29 @@ def _by_operator(rows: list[ShapeRow]) -> dict[str, list[ShapeRow]]:
 
 def _models(rows: list[ModelRow]) -> Table:
     contenders = _contenders_in(rows)
-    figures = ["plain ms", "tvmops ms", *contenders]
-    table = new_table(["model"], [*figures, "calls tuned", "error", "plain error"])
+    speedups = [f"{name}\nspeed-up" for name in contenders]
+    table = new_table(["model"], ["plain\nms", "patched\nms", *speedups])
     for row in rows:
         auto = row.timings["auto"]
         table.add_row(
             row.name,
             *(f"{microseconds / 1e3:,.2f}" for microseconds in (auto.native_us, auto.tuned_us)),
             *(spell_speedup(_speedup(row, name)) for name in contenders),
-            f"{row.tuned_calls} of {row.tuned_calls + row.fallback_calls}",
-            *(f"{error:.1e}" for error in (row.error, row.native_error)),
         )
     return table
 
 
+def _checks(rows: list[ModelRow]) -> Table:
+    table = new_table(["model"], ["calls on\ntuned kernels", "patched\nerror", "plain\nerror"])
+    for row in rows:
+        errors = (f"{error:.1e}" for error in (row.error, row.native_error))
+        table.add_row(row.name, _tuned_calls(row), *errors)
+    return table
+
+
 def _against_compiler(rows: list[ModelRow]) -> Table:
-    figures = ["its ms", "tvmops ms", "speed-up", "error"]
-    table, speedups = new_table(["model", "torch.compile's\nfastest mode"], figures), []
+    figures = ["torch.compile\nms", "tvmops.compile\nms", "speed-up", "our\nerror"]
+    table, speedups = new_table(["model", "its fastest\nmode"], figures), []
     for row in rows:
         assert row.against_compiler
         timed, mode = row.against_compiler, row.fastest(COMPILED)
@@ -105,14 +127,20 @@ def _against_compiler(rows: list[ModelRow]) -> Table:
 
 
 def _shapes(rows: list[ShapeRow]) -> Table:
-    figures = ["shapes", "predicted\nto win", "geometric\nmean", "worst", f"{_LEVEL}x\nor better"]
+    figures = [
+        "shapes",
+        "predicted\nto win",
+        "geometric\nmean",
+        "worst\nspeed-up",
+        f"share at\n{_LEVEL}x or more",
+    ]
     table = new_table(["operator"], figures)
     for name, group in _by_operator(rows).items():
         speedups = [row.timing.speedup for row in group]
         table.add_row(
             name,
             str(len(group)),
-            str(sum(row.path == "tuned" for row in group)),
+            str(_predicted(group)),
             *map(spell_speedup, (geometric_mean(speedups), min(speedups))),
             f"{sum(each >= _LEVEL for each in speedups) / len(group):.1%}",
         )

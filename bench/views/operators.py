@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from tvmops.bench.results import COPY_PEER, TIMING_MODES, Results, Words
-from tvmops.bench.views import general
-from tvmops.bench.views.chart import mark
+from tvmops.bench.results import COPY_PEER, TIMING_MODES, Results, Row, Words
+from tvmops.bench.views import cells, general
 from tvmops.display import new_table, spell_speedup, spell_us
 
 charts = general.charts
@@ -16,27 +15,27 @@ def tables(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
     backend = "cuda" if "(sm_" in results.device else "llvm"
     for own in results.frameworks:
         for timing_mode, rows in own.by_timing_mode(workloads):
-            peers = [peer for peer in general.peers_in(rows) if peer != COPY_PEER]
-            alone = ["kernel\nalone"] * any(row.kernel_us for row in rows)
-            figures = ["tvmops", own.name, "speed-up", "GB/s", "GFLOP/s", "share of\nceiling"]
-            table = new_table(
-                ["operator", "backend", "shape", "dtype"],
-                [*alone, *figures, *map(general.peer_heading, peers)],
-            )
+            times = ["kernel\nalone\nµs", "tvmops\nµs", f"{own.name}\nµs", "speed-up"]
+            rates = ["GB/s", "GFLOP/s", "share of\nceiling"]
+            table = new_table(["workload", cells.REASON], times + rates)
             for row in rows:
-                words = Words.of(row.workload)
                 table.add_row(
-                    words.operator,
-                    backend,
-                    words.shapes.partition(" ")[0],
-                    words.dtype,
-                    *[spell_us(row.kernel_us)] * len(alone),
-                    mark(row) + spell_us(row.tuned_us),
-                    row.lack or spell_us(row.framework_us),
+                    _briefly(row),
+                    cells.reason(row),
+                    spell_us(row.kernel_us),
+                    cells.tuned_time(row),
+                    cells.framework_time(row),
                     spell_speedup(row.tuned_speedup),
                     f"{row.gb_per_s:,.1f}",
                     f"{row.gflop_per_s:,.1f}",
-                    *(general.spell_peer(peer, row.against(peer)) for peer in [COPY_PEER, *peers]),
+                    cells.share(row.against(COPY_PEER)),
                 )
-            yield f"\n{own}: {TIMING_MODES[timing_mode]}, µs"
+            yield f"\n{own}: {TIMING_MODES[timing_mode]}, backend {backend}"
             yield table
+            yield from cells.peers_tables(rows, subject=lambda row: [_briefly(row)])
+
+
+def _briefly(row: Row) -> str:
+    """The operands of an add have one shape."""
+    words = Words.of(row.workload)
+    return f"{words.operator} {words.shapes.partition(' ')[0]} {words.dtype}"

@@ -17,14 +17,14 @@ def tables(results: Results, workloads: list[str]) -> Iterator[RenderableType]:
     yield from general.tables(results, workloads)
     for own in results.frameworks:
         for timing_mode, rows in own.by_timing_mode(workloads):
-            table = new_table(["convolution"], ["passes", "tuned", own.name, "speed-up"])
+            table = new_table(["convolution"], ["passes", "tuned µs", f"{own.name} µs", "speed-up"])
             for layer, passes in _by_layer(rows).items():
                 ours = sum(row.tuned_us for row in passes)
                 theirs = sum(row.framework_us or 0 for row in passes)
                 times = spell_us(ours), spell_us(theirs), spell_speedup(theirs / ours)
                 table.add_row(layer, str(len(passes)), *times)
             if table.rows:
-                yield f"\n{own}: {TIMING_MODES[timing_mode]}, forward and backward, µs"
+                yield f"\n{own}: {TIMING_MODES[timing_mode]}, each convolution's passes added up"
                 yield table
 
 

@@ -8,41 +8,19 @@ from pathlib import Path
 import matplotlib.image
 import pytest
 
+from tests.bench.made_up import GPU, cells, row, save
 from tests.cli.test_commands import run
-from tvmops.bench import files
-from tvmops.bench.results import FrameworkResults, Results, Row
-from tvmops.logs.records import Settings, Timing
+from tvmops.bench import files, plot
+from tvmops.bench.views.chart import Bar, Chart
+from tvmops.logs.records import Timing
 
 FIXTURE = Path(__file__).parents[1] / "data" / "results-format-1.json"
-GPU = "Some GPU (sm_120)"
 DOT, SOFTMAX = "dot 64x64 64x64 float16", "softmax 8x64 float16"
 
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-
-def row(workload, ours, theirs, timing_mode="waited", spread=0.01, **changes):
-    speedup = theirs and theirs / ours
-    times = {"dispatch": ours, "tuned": ours} | ({"framework": theirs} if theirs else {})
-    quartiles = {name: (us * (1 - spread), us * (1 + spread)) for name, us in times.items()}
-    figures = ours, ours, None, theirs, speedup, speedup, 0.0, 1.0, 40_000, 80_000
-    return Row(
-        workload, timing_mode, "tuned", *figures, **{"peers": {}} | changes, quartiles=quartiles
-    )
-
-
-def save(name, suite, *rows, framework="torch", version="2.0", device=GPU, **changes):
-    own = FrameworkResults(framework, version, Settings(), 1.0, None, list(rows))
-    suites = {suite: list(dict.fromkeys(each.workload for each in rows))}
-    results = Results(1, device, "0.27", 0.1, [own], [], suites, tvmops="0.1", **changes)
-    Path(name).write_bytes(files.as_json(results))
-
-
-def cells(output, start):
-    """Of the first line of a table that begins so."""
-    return re.split(r"  +", re.search(rf"^{start} .*", output, re.MULTILINE)[0].strip())
 
 
 def test_gaps_over_2x_either_way_are_flagged_and_listed():
@@ -77,8 +55,9 @@ def test_what_is_missing_shows_as_such_in_the_table_and_the_csv():
 
 def test_the_operators_table_has_rates_and_the_share_of_the_ceiling():
     save("a.json", "operators", row(SOFTMAX, 10, 30, peers={"copy": Timing(10, 8, 0.8, 0)}))
-    expected = ["softmax", "cuda", "8x64", "float16", "10.0", "30.0", "3.00x", "8.0", "4.0", "80%"]
-    assert cells(run("bench --merge a.json"), "softmax") == expected
+    output = run("bench --merge a.json")
+    assert "backend cuda" in output
+    assert cells(output, SOFTMAX) == [SOFTMAX, "10.0", "30.0", "3.00x", "8.0", "4.0", "80%"]
 
 
 def test_the_training_table_adds_up_a_convolutions_passes():
@@ -97,10 +76,10 @@ def test_the_groupnorm_table_has_percentiles_under_graphs_and_the_calls_time():
     save("a.json", "groupnorm", row(name, 10, 40, "kernel", spread=0.1), row(name, 70, 60))
     output = run("bench --merge a.json")
     assert "kernel time under CUDA graphs" in output
-    assert cells(output, "1x32x8x8") == [
-        *("1x32x8x8", "bfloat16", "with backward", "silu", "channels-last"),
-        *("9.0", "10.0", "11.0", "36.0", "40.0", "44.0", "4.00x", "70.0", "60.0"),
-    ]
+    assert "groupnorm with backward, activation silu, bfloat16" in output
+    spreads = ["9.0", "10.0", "11.0", "36.0", "40.0", "44.0"]
+    assert cells(output, "1x32x8x8") == ["1x32x8x8", "NHWC", *spreads, "4.00x"]
+    assert cells(output.partition("waited for")[2], "1x32x8x8")[2:] == ["70.0", "60.0"]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +92,36 @@ def test_every_suite_is_plotted_with_its_losses(suite):
     assert "0.50x" in labels or {"20.0", "10.0"} <= set(labels)
     run("bench --merge a.json --plot out.PNG")
     assert matplotlib.image.imread("out.PNG", "png").std() > 0.01
+
+
+@pytest.mark.parametrize("suite", ["", "frameworks", "operators", "groupnorm"])
+def test_tables_and_plots_say_which_kernel_ran_and_why_not(suite):
+    first, second, third = (f"groupnorm 1x32x{n}x{n} float16 num_groups=32" for n in (4, 8, 16))
+    rows = (
+        row(first, 10, 12, reason="won by 1.20x", is_default=False),
+        row(second, 20, 19, path="fallback", reason="no clear win", is_default=False),
+        row(third, 30, 33, path="fallback", reason="not tuned", is_default=True),
+    )
+    save("a.json", suite, *rows)
+    output = run("bench --merge a.json --plot out.svg --csv out.csv")
+    assert re.search(r"no clear win .* \*20\.0\b", output)
+    assert re.search(r"not tuned .* \*†30\.0\b", output)
+    assert "won by" not in output
+    assert "† The workload was not tuned" in output
+    labels = re.findall(r">\s*([^<>]+)</text>", Path("out.svg").read_text())
+    assert {"tuned", "tuned, falls back", "default kernel, falls back"} <= set(labels)
+    *_, last = csv.DictReader(Path("out.csv").read_text().splitlines())
+    assert (last["reason"], last["is_default"]) == ("not tuned", "True")
+
+
+@pytest.mark.parametrize("are_times", [False, True])
+@pytest.mark.parametrize("values", [[1.0], [0.98, 1.02], [0.5, 3], [1.1, 47], [0.01, 90_000]])
+def test_an_axis_has_ticks_whatever_its_range(values, are_times):
+    bars = {"ours": [Bar(each, "") for each in values]}
+    chart = Chart("title", ["label"] * len(values), bars, are_times)
+    picture = plot.draw("title", [chart], Path("out.svg")).decode()
+    ticks = re.findall(r">([0-9.,]+)x?</text>", picture)
+    assert 3 <= len(set(ticks)) == len(ticks) <= 12
 
 
 @pytest.mark.parametrize(
@@ -182,5 +191,7 @@ def test_results_of_format_1_open_whole():
     """Every later release must pass this, with the fixture as it is."""
     Path("a.json").write_bytes(b"\xef\xbb\xbf" + FIXTURE.read_bytes().replace(b"\n", b"\r\n"))
     output = run("bench --merge a.json --json out.json")
-    assert cells(output, "dot")[1:7] == ["tuned", "12.0", "11.8", "283.8", "36.6", "3.04x"]
+    assert cells(output, "dot")[1:] == ["12.0", "11.8", "36.6", "3.04x", "3.11x"]
+    assert cells(output.partition("untuned")[2], "dot")[1] == "283.8"
+    assert "TunableOp" in output
     assert json.loads(Path("out.json").read_text()) == json.loads(FIXTURE.read_text())

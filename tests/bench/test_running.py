@@ -11,10 +11,12 @@ import pytest
 
 from tests.cli.test_commands import ON_CPU, run
 from tests.support import slow, start_python
-from tvmops import frontends
-from tvmops.bench import files, runner
+from tvmops import device, frontends
+from tvmops.bench import files, pacing, runner
 from tvmops.bench.suites import SUITES
+from tvmops.errors import TvmopsError
 from tvmops.logs.parsing import parse_workload
+from tvmops.worker import Worker
 
 SOFTMAX, ADD = "softmax 8x64 float16", "add 64 64 float16"
 needs_rivals = pytest.mark.skipif(
@@ -25,6 +27,7 @@ needs_rivals = pytest.mark.skipif(
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch, tmp_path):
     monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 0.05)
+    monkeypatch.setattr(pacing, "_LIMIT_SECONDS", 3600)
     monkeypatch.chdir(tmp_path)
 
 
@@ -62,7 +65,7 @@ def test_the_suites_hold_what_their_names_promise(kind):
 def test_frameworks_run_apart_and_merge_into_one_table(shrink):
     shrink("frameworks", SOFTMAX, ADD)
     output = run("bench --suite frameworks --target llvm --framework mxnet --json first.json")
-    assert re.search(rf"{SOFTMAX} +no float16 +not run +[0-9]", output)
+    assert re.search(rf"{SOFTMAX} +no float16 +not run +†[0-9]", output)
 
     output = run("bench --suite frameworks --merge first.json --json out.json --plot out.svg")
     mxnet, torch = saved().frameworks
@@ -72,7 +75,8 @@ def test_frameworks_run_apart_and_merge_into_one_table(shrink):
     assert [row.framework_us for row in mxnet.rows if row.workload == SOFTMAX] == [None, None]
     softmax, _ = torch.rows
     assert softmax.kernel_us > 0
-    assert re.search(rf"{SOFTMAX} +no float16 +{softmax.framework_us:.1f} ", output)
+    assert (softmax.path, softmax.reason, softmax.is_default) == ("fallback", "not tuned", True)
+    assert re.search(rf"{SOFTMAX} +not tuned +no float16 +{softmax.framework_us:.1f} ", output)
     assert ">no float16<" in Path("out.svg").read_text().replace("> ", ">")
 
 
@@ -89,8 +93,8 @@ def test_a_framework_may_live_in_another_environment(shrink, tmp_path):
     output = run(f"bench --suite frameworks --target llvm {pythons} --json out.json")
     assert [own.name for own in saved().frameworks] == ["torch"]
     assert len((tmp_path / "ran").read_text()) > 2  # more than the two questions
-    assert re.search(rf"{ADD} +not installed +[0-9]", output)
-    assert "other env/bin/python finds no mxnet" in output
+    assert re.search(rf"{ADD} +not tuned +not installed +[0-9]", output)
+    assert "other env/bin/python finds no mxnet" in " ".join(output.split())
 
 
 @pytest.mark.parametrize(
@@ -159,6 +163,55 @@ def test_an_interrupted_run_keeps_its_rows_and_goes_on_from_them(how):
     rows = saved("a.json").frameworks[0].rows
     assert [row.workload for row in rows] == workloads
     assert rows[: len(kept)] == kept
+
+
+@pytest.mark.parametrize("suite", sorted(SUITES.keys() - {"models"}))
+def test_the_samples_of_a_suite_on_a_cpu_share_a_fixed_time(suite, monkeypatch):
+    monkeypatch.setitem(runner._SECONDS_PER_WORKLOAD, "cpu", 5)
+    request = runner.Request({suite: dict.fromkeys(SUITES[suite]("cpu"), 1)}, device.cpu())
+    rows = sum(len(request.workloads(name)) for name in request.frameworks())
+    assert request.is_limited
+    assert rows * request.seconds_per_workload() == pytest.approx(pacing._CPU_SUITE_SECONDS)
+
+
+def test_the_limit_ends_a_workers_call(monkeypatch):
+    monkeypatch.setattr(pacing, "_LIMIT_SECONDS", 0)
+    worker = Worker()
+    with pacing.Limit(suites=1).closing(worker), pytest.raises(TvmopsError, match="the worker"):
+        worker.call(signal.pause)
+
+
+def test_a_suite_that_runs_out_of_time_keeps_its_rows_and_names_the_rest(shrink, monkeypatch):
+    def add_rows_until_the_limit(self, worker, *arguments, add_rows=runner.Run._add_rows):
+        add_rows(self, worker, *arguments)
+        monkeypatch.setattr(pacing, "_LIMIT_SECONDS", 0)
+        worker.close()  # as the limit's timer would
+
+    first, *rest = (f"add {size} {size} float32" for size in (64, 128, 256))
+    shrink("standard", first, *rest)
+    monkeypatch.setattr(frontends, "installed", lambda: ["numpy"])
+    with monkeypatch.context() as hurry:
+        hurry.setattr(runner.Run, "_add_rows", add_rows_until_the_limit)
+        output = run("bench --target llvm --json out.json")
+    assert f"Skipped 2 workload(s) from numpy: {pacing.OUT_OF_TIME}" in output
+    assert list(saved().frameworks[0].still_skipped()) == rest
+
+    output = run(f"bench --suite standard {ON_CPU} --merge out.json --json out.json")
+    assert "Skipped" not in output
+    assert [row.workload for row in saved().frameworks[0].rows] == [first, *rest]
+
+
+def test_frameworks_share_what_does_not_depend_on_them(shrink, monkeypatch):
+    pytest.importorskip("torch")
+    add, softmax = "add 64 64 float32", "softmax 8x64 float32"
+    shrink("standard", add, softmax)
+    monkeypatch.setattr(frontends, "installed", lambda: ["torch", "numpy"])
+    monkeypatch.setattr(runner.probes, "SLOW_US", 0)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    run("bench --target llvm --json out.json")
+    (torch_add, _), (numpy_add,) = (own.rows for own in saved().frameworks)  # it has no softmax
+    assert numpy_add.kernel_us == torch_add.kernel_us > 0
+    assert numpy_add.untuned_us == torch_add.untuned_us > 0
 
 
 @pytest.mark.slow

@@ -40,9 +40,7 @@ def _find_python(context: click.Context, option: click.Parameter, text: str | No
 @common.framework_option
 @click.option("--mxnet-python", callback=_find_python, help="The Python that has MXNet.")
 @click.option("--torch-python", callback=_find_python, help="The Python that has PyTorch.")
-@click.option(
-    "--peers", is_flag=True, help="Time torch.compile, its max-autotune and TunableOp too."
-)
+@click.option("--peers", is_flag=True, help="Time torch.compile, Liger-Kernel and FlagGems too.")
 @click.option("--merge", "saved", multiple=True, type=Path, help="Saved JSON, not to be run again.")
 @click.option("--compare", type=Path, help="Saved JSON. Fail on a regression since then.")
 @click.option("--json", "json_path", type=common.OUTPUT, help="Save the results as JSON.")
@@ -111,8 +109,7 @@ def _outputs(json: Path | None, csv: Path | None, picture: Path | None) -> tuple
         from tvmops.bench import plot  # Matplotlib takes a second to import
 
         assert picture
-        title = f"{views.heading(results)}\n{views.LEGEND}"
-        return plot.draw(title, views.charts(results), picture)
+        return plot.draw(views.heading(results), views.charts(results), picture)
 
     data = [(path, spell) for path, spell in [(json, files.as_json), (csv, files.as_csv)] if path]
     return list(data), [(picture, draw)] if picture else []
