@@ -27,7 +27,6 @@ from tvmops.tuning.invocation import Invocation
 
 TINY = DOT.workload(((8, 7), (7, 8)), "float32")
 SLOW_US = 100_000  # one such call shows an untuned schedule's time, and hides any framework's cost
-_BUSY = 0.9  # of one core
 _OUR_COPY = "our copy"
 _BURST = 200  # calls in one sample of an overhead
 
@@ -56,7 +55,11 @@ def kernels(
         for capturing in {False, device.kind == "cuda"}
         for mode in [modes.TUNED, modes.AUTO, *[modes.UNTUNED] * extras.untuned]
     )
-    return list(filter(None, chosen))
+    found = list(filter(None, chosen))
+    for each in workload.passes() if extras.untuned and device.kind == "cpu" else ():
+        if untuned := policy.choose(each, device, eager, modes.UNTUNED).candidate:
+            found += framework_benchmark.companions(framework_name, each, untuned)
+    return found
 
 
 def rows(
@@ -142,17 +145,15 @@ def first_line(error: Exception) -> str:
 
 
 def _untuned_us(benchmark: FrameworkBenchmark) -> dict[TimingMode, float]:
-    """On a CPU it can take seconds, so the call that is checked is also timed."""
+    """On a CPU it can take seconds, so the call that is checked is timed. Its kernels are built."""
     untuned, seconds = benchmark.ours(modes.UNTUNED), list[float]()
     wait = benchmark.framework.benchmarking.waiter(benchmark.device) or (lambda: None)
 
     def timed(*arrays: Array) -> Array:
-        start, busy_before = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
         result = untuned.function(*arrays)
         wait()
-        elapsed = time.perf_counter() - start
-        was_idle = time.process_time() - busy_before < _BUSY * elapsed  # as it is during a build
-        seconds.append(0 if was_idle else elapsed)
+        seconds.append(time.perf_counter() - start)
         return result
 
     benchmark.error_of(replace(untuned, function=timed))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,9 +101,9 @@ class Run:
 
     def __post_init__(self) -> None:
         self._limit = pacing.Limit(len(self.request.suites) * self.request.is_limited)
-        # Neither depends on the framework, and the keys end in the number of threads.
+        # Neither depends on the framework, but both do on the number of threads.
         self._kernels_alone: dict[tuple[Workload, tuple[Candidate, ...], int], float | None] = {}
-        self._slow_untuned: dict[tuple[Workload, int], float] = {}
+        self._slow_untuned: dict[Workload, dict[int, float]] = defaultdict(dict)
 
     def measure(self) -> None:
         request, results = self.request, self.results
@@ -234,16 +235,19 @@ class Run:
         calls: int,
         own: FrameworkResults,
     ) -> None:
-        extras, key = self.request.extras(workload), (workload, own.settings.threads)
-        untuned_us = self._slow_untuned.get(key)
-        extras = dataclasses.replace(extras, untuned=extras.untuned and not untuned_us)
+        extras, threads = self.request.extras(workload), own.settings.threads
+        slow = self._slow_untuned[workload]
+        if threads in slow or (slow and self.request.is_limited):
+            extras = dataclasses.replace(extras, untuned=False)
         rows = self._rows(worker, workload, extras)
-        if self.request.device.kind == "cpu" and (rows[0].untuned_us or 0) > probes.SLOW_US:
-            self._slow_untuned[key] = rows[0].untuned_us or 0
+        if self.request.device.kind == "cpu" and (us := rows[0].untuned_us) and us > probes.SLOW_US:
+            slow[threads] = us
         has_graphs = rows[0].timing_mode == "kernel"
         alone = None if has_graphs else self._kernel_alone(worker, measurer, workload)
         own.rows += [
-            replace(row, calls=calls, kernel_us=alone, untuned_us=untuned_us or row.untuned_us)
+            replace(
+                row, calls=calls, kernel_us=alone, untuned_us=row.untuned_us or slow.get(threads)
+            )
             for row in rows
         ]
 
