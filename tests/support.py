@@ -148,7 +148,7 @@ def _log(framework, call, workload, changes, speedups):
     on_gpu = {"kernel": 2} if call.kind == "cuda" else {}
     comparison = make_comparison(framework.name, settings, **(speedups or {"waited": 2} | on_gpu))
     where = device.find(call.kind, call.index)
-    record = make_record(workload, where, [comparison], **(changes or {}))
+    record = make_record(workload, where, **{"comparisons": [comparison]} | (changes or {}))
     log.append(log.path_for(where), [record])
     dispatch.forget()
     return record

@@ -1,8 +1,14 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from collections import defaultdict
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,3 +36,17 @@ with tvmops.mode("tuned"):
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True)
     assert output == f"{site}/tvmops/__init__.py 5.0\n"
+
+
+@pytest.mark.parametrize(
+    ("package", "first_to_need_numpy_2"),
+    [("contourpy", "1.4"), ("ml_dtypes", "0.6"), ("scipy", "1.18")],
+)
+def test_the_cuda_extra_leaves_numpy_1_in_place_for_the_fork(package, first_to_need_numpy_2):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["cuda"])
+    versions = defaultdict(SpecifierSet)
+    for each in needed:
+        versions[each.name] &= each.specifier
+    assert "1.26.4" in versions["numpy"]
+    assert first_to_need_numpy_2 not in versions[package]

@@ -27,6 +27,7 @@ from tvmops.ops.sum import SUM
 from tvmops.runtime import counters, modes
 from tvmops.runtime.policy import Explanation
 from tvmops.runtime.routing import Router
+from tvmops.tuning.budget import seconds_in
 
 A = TypeVar("A")
 Pair = int | tuple[int, int] | list[int]
@@ -213,7 +214,7 @@ def explain(function: Callable[..., Any], *arguments: Any, **options: Any) -> An
     return dispatch.new_plan(operator, arrays, values, out).route(arrays, out).choice.explanation()
 
 
-def compile(model: A, *, budget: float | None = None) -> A:
+def compile(model: A, *, budget: float | str | None = None) -> A:
     """Fuse the graphs of a Gluon block, or of whatever `torch.compile` takes.
 
     The result shares the model's parameters. Its first call for a shape tunes the fusions that are
@@ -222,16 +223,15 @@ def compile(model: A, *, budget: float | None = None) -> A:
     from tvmops.fusion.compilation import Compilation
     from tvmops.tuning.fusions import FusionTuner
 
-    if not (budget is None or (isinstance(budget, int | float) and 0 <= budget < float("inf"))):
-        raise InputError(f"budget must be a number of seconds from 0, not {budget!r}")
-    result: A = compiled.create(model, Compilation(None if budget == 0 else FusionTuner(budget)))
+    seconds = None if budget is None else seconds_in(budget, may_be_zero=True)
+    result: A = compiled.create(model, Compilation(None if seconds == 0 else FusionTuner(seconds)))
     return result
 
 
 def tune(
-    function: Callable[..., Any], *arguments: Any, budget: float = 30, **options: Any
+    function: Callable[..., Any], *arguments: Any, budget: float | str = 30, **options: Any
 ) -> Explanation:
-    """Search for about `budget` seconds for this call's fastest kernel, and log it.
+    """Search for this call's fastest kernel, and log it. `budget` is in seconds, or like "5m".
 
     The winner is timed against the arrays' framework under its present thread count and precision.
     Only the arrays' shapes, dtype and device are read. If the call needs a gradient, the
@@ -243,8 +243,7 @@ def tune(
     framework, call = describe_call(operator, arrays, values, out)
     if call.workload is None:
         raise InputError("tune needs arrays, not symbols")
-    if not 0 < budget < float("inf"):
-        raise InputError(f"budget must be a positive number of seconds, not {budget}")
+    seconds = seconds_in(budget)
     caller = framework.caller(call)
     where = device.find(call.kind, call.index)
     in_training = (
@@ -253,7 +252,7 @@ def tune(
     may_round = modes.current().tf32_in_functions and framework.uses_tf32(call)
     workload = Router(where, caller, modes.AUTO).asked_for(in_training or call.workload, may_round)
     try:
-        outcomes = run_tuner(Request([workload], where, budget, framework.name, caller.settings))
+        outcomes = run_tuner(Request([workload], where, seconds, framework.name, caller.settings))
     finally:
         dispatch.forget()
     for outcome in outcomes:

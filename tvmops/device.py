@@ -76,6 +76,13 @@ def cpu() -> Device:
     raise TvmopsError(f"there are no kernels for {os.uname().machine} processors")
 
 
+def usable_cores() -> int:
+    """Within this process's affinity and its container's quota."""
+    import loky  # which a program that only calls kernels never needs
+
+    return int(loky.cpu_count())
+
+
 @functools.cache
 def gpus() -> tuple[Device, ...]:
     """The visible NVIDIA GPUs. Asking creates no CUDA context."""

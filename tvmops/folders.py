@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from tvmops.errors import TvmopsError
+
 PACKAGE = Path(__file__).parent
 SHIPPED_LOGS = PACKAGE / "tuning_logs"
 
@@ -19,4 +21,7 @@ def _folder(variable: str, default: str) -> Path:
     import platformdirs  # a tenth of `import tvmops`, if it were at the top
 
     folder = os.environ.get(variable) or getattr(platformdirs.PlatformDirs("tvmops"), default)
-    return Path(folder).expanduser().absolute()
+    try:
+        return Path(folder).expanduser().absolute()
+    except RuntimeError:
+        raise TvmopsError(f"{variable} is {folder}, but that user has no home folder") from None

@@ -3,6 +3,7 @@
 multiprocessing's pools would import the user's script again and cannot give up on one task.
 """
 
+import math
 import os
 import pickle
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +20,8 @@ from tvmops.errors import InputError, TvmopsError
 from tvmops.folders import PACKAGE
 
 Result = TypeVar("Result")
+
+_PATIENCE_SECONDS = 1.0
 
 #: By name, what every worker calls before anything else: users' operators get there so.
 initialisers: dict[str, Callable[[], object]] = {}
@@ -45,7 +49,10 @@ class OtherPython(NamedTuple):
 
 
 class Worker:
-    """Starts at its first call, and again at the call after one that it did not survive."""
+    """Starts at its first call, and again at the call after one that it did not survive.
+
+    One that something has stopped is continued, since a new one would lack its state.
+    """
 
     def __init__(
         self, environment: Mapping[str, str] | None = None, python: OtherPython | None = None
@@ -64,9 +71,9 @@ class Worker:
             request = pickle.dumps((unsent, pickle.dumps((function, args))))
             self._sent += unsent
             try:
+                process.send_signal(signal.SIGCONT)
                 self._connection.send_bytes(request)
-                if not self._connection.poll(timeout):
-                    raise WorkerTimeoutError(f"no answer within {timeout:.1f} s")
+                self._await_answer(process, math.inf if timeout is None else timeout)
                 error, result = self._connection.recv()
             except (EOFError, OSError):
                 message = self._describe_death(process)
@@ -89,6 +96,13 @@ class Worker:
         if process := self._process:
             process.kill()
         self.restart()
+
+    def _await_answer(self, process: "subprocess.Popen[bytes]", timeout: float) -> None:
+        end = time.monotonic() + timeout
+        while not self._connection.poll(min(_PATIENCE_SECONDS, max(0, end - time.monotonic()))):
+            if time.monotonic() >= end:
+                raise WorkerTimeoutError(f"no answer within {timeout:.1f} s")
+            process.send_signal(signal.SIGCONT)
 
     def _start(self) -> "subprocess.Popen[bytes]":
         if self._closed:

@@ -39,9 +39,9 @@ def test_an_absent_gpu_is_named_and_nothing_is_logged(target, log_dir):
 
 def test_compile_only_reports_registers_and_shared_memory(log_dir):
     output = run("tune --target cuda -arch=sm_120 --compile-only")
-    assert "registers  shared bytes" in output
+    assert re.search("registers +bytes +bytes +bytes", output)
     rows = [line.split() for line in output.splitlines() if "cuda.mma_gemm" in line]
-    assert [row[0] for row in rows] == ["dot"] * 4 + ["conv2d"] * 3
+    assert len(rows) == 7
     assert all(0 < int(row[-4]) <= 255 and row[-3] == "65,536" for row in rows)
     assert not log_dir.exists()
 
@@ -82,7 +82,7 @@ def test_tune_then_explain_logs_and_bench(tmp_path, monkeypatch):
     assert f"{huge}: too large" in output
     timed = log.read_all()[-1].comparisons[0].timings["waited"]
     path = "tuned" if timed.won else "fallback"
-    assert re.search(rf"{workload} +cpu\..* numpy .* {path} .* {timed.speedup:.2f}x", output)
+    assert re.search(rf"{workload} +numpy.* {path}: .*{timed.speedup:.2f}x", output)
     assert f"numpy: {path}, because the kernel took" in run(f"explain '{workload}' {ON_CPU}")
     assert workload in run("logs")
 
@@ -116,14 +116,18 @@ def test_a_training_step_is_tuned_and_benchmarked(tmp_path, monkeypatch, framewo
     assert f"{float(row['NCHW_speedup']):.2f}x" in output
 
 
-def test_logs_check_reports_stale_records_and_fails_on_damage():
+def test_logs_check_tells_stale_records_from_other_devices_and_fails_on_damage():
     log_a_dot(A, A, changes={"device": "Other CPU"})
-    log_a_dot(A, A, changes={"revision": 0})
+    log_a_dot(A[:8], A, changes={"revision": 0})
     log_a_dot(A, A, waited=2, version="1.0")
     output = run("logs check")
-    assert "1 stale and unused: measured on Other CPU" in output
-    assert "1 stale and unused: measured with revision 0" in output
-    assert f"1 timed against numpy 1.0, but {np.__version__} is installed" in output
+    assert re.search(r"1 for Other CPU .*, which this machine does not have\n", output)
+    assert (
+        output.count("stale and")
+        == output.count("1 stale and unused: measured with revision 0")
+        == 1
+    )
+    assert f"timed against numpy 1.0, and {np.__version__} is installed" in output
     with log.path_for(device.cpu()).open("a") as file:
         file.write("[bold]oops\n")
     assert "line 4: not a tuning record" in run("logs check", status=1)

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import slow
+from tests.custom.manual import EXAMPLE
+from tests.support import slow, start_python
 from tvmops import device, frontends
-from tvmops.logs import parsing
+from tvmops.logs import log, parsing
 from tvmops.worker import child_environment
 
 MANUAL = Path(__file__).parents[2] / "docs" / "programs.md"
@@ -45,6 +46,10 @@ def recorded(name="shapes.txt"):
     return {str(each): calls for each, calls in parsing.read_workloads(Path(name)).items()}
 
 
+def row(text, *cells):
+    return re.search("^" + " +".join(cells), text, re.MULTILINE)
+
+
 @pytest.mark.parametrize("framework", [*slow("torch"), "mxnet"])
 def test_the_manuals_example_is_recorded_tuned_and_run(framework):
     if framework not in frontends.installed():
@@ -59,19 +64,90 @@ def test_the_manuals_example_is_recorded_tuned_and_run(framework):
         "dense 4096x1024 64x1024 float32 bias": 20,
         "softmax 4096x64 float32": 20,
     }
-    assert "0 of 60 calls ran tuned" in first.stderr
-    assert re.search(r"softmax 4096x64 float32 +this workload is not tuned .* 20\n", first.stderr)
+    assert "tvmops saved no time in this run of" in first.stderr
+    assert re.search(r"that it covers took [.\d]+ m?s, or .*% of the run", first.stderr)
+    assert row(first.stderr, "softmax 4096x64 float32", "fallback", "not tuned", "20", r"[.\d]+ ms")
+    assert first.stderr.index("dense 4096") < first.stderr.index("softmax 4096")
+
+    untuned = tvmops("run script.py", TVMOPS_MODE="tuned")
+    assert untuned.stderr.count(" default kernel ") == 3
+    assert "tvmops cannot tell what it saved" in untuned.stderr
 
     threads, command = re.search(r"Next: OMP_NUM_THREADS=(\d+) tvmops (.*)", first.stderr).groups()
     tvmops(f"{command} --budget 12s", OMP_NUM_THREADS=threads)
     last = tvmops("run script.py")
-    assert last.stderr.count("is not tuned") < first.stderr.count("is not tuned") == 3
-    forced = tvmops("run script.py", TVMOPS_MODE="tuned")
-    assert "60 of 60 calls ran tuned" in forced.stderr
-    assert first.stdout == last.stdout == forced.stdout
+    assert last.stderr.count("  not tuned") < first.stderr.count("  not tuned") == 3
+    assert first.stdout == last.stdout == untuned.stdout
 
 
-@pytest.mark.parametrize("start", ["script.py", "-m script"])
+#: NumPy has no fast float16 GEMM, so any kernel wins.
+SLOW_IN_NUMPY = """
+    import sys, numpy as np, tvmops
+    for rows in range(int(sys.argv[1]), 128, 2):
+        a, b = np.ones((rows, 256), "float16"), np.ones((256, 256), "float16")
+        results = [tvmops.dot(a, b) for _ in range(2)]
+    print(results[0].max())
+    sys.exit(3)
+"""
+
+
+def test_one_command_tunes_a_range_of_lengths_and_new_ones_are_served():
+    write(SLOW_IN_NUMPY)
+    advised = tvmops("run script.py 96", status=3).stderr
+    assert "It has no time for 32 call(s)" in advised
+    command = re.search("To tune the rest, run: tvmops (.*)", advised)[1]
+    assert command == "run --tune 2m script.py 96"
+
+    first = tvmops(command.replace("2m", "2s"), status=3)
+    assert first.stdout == "256.0\n"
+    assert "Tuning 1 workload(s)" in first.stderr
+    assert "next `tvmops run` should save about" in first.stderr
+    (winner,) = (each for each in log.read_all() if each.kind == "winner")
+    assert winner.workload == "dot 126x256 256x256 float16"
+
+    second = tvmops("run script.py 97", status=3)
+    assert second.stdout == "256.0\n"
+    assert "tvmops saved about" in second.stderr
+    assert second.stderr.count("won on a similar shape") == 10
+    assert "There is nothing more to gain from tuning." in second.stderr
+
+
+def test_an_operator_of_the_script_itself_is_tuned():
+    write(f"{EXAMPLE}\nimport numpy\nx = numpy.ones((8, 64), 'f')\nprint(rmsnorm(x, x[0]).shape)")
+    said = tvmops("run --record shapes.txt script.py").stderr
+    assert "Next: tvmops run --tune 2m script.py" in said
+    assert tvmops("run --tune 1s script.py").stdout == "(8, 64)\n"
+    *_, winner = log.read(log.path_for(device.cpu())).records
+    assert (winner.kind, winner.workload) == ("winner", "rmsnorm 8x64 64 float32")
+
+
+def test_a_failure_to_tune_keeps_the_programs_status():
+    write(SLOW_IN_NUMPY)
+    done = tvmops("run --tune 1s script.py 126", status=3, TVMOPS_LOG_DIR="/dev/null/logs")
+    assert "tvmops cannot tune this program: cannot write the log" in done.stderr
+
+
+def test_a_signal_reaches_the_program_and_ends_the_command_untuned():
+    write("import time; print('ready', flush=True); time.sleep(600)")
+    process = start_python("-P", "-m", "tvmops", "run", "--tune", "1h", "script.py")
+    assert process.stdout.readline() == "ready\n"
+    process.terminate()
+    _, errors = process.communicate(timeout=240)
+    assert process.returncode == -signal.SIGTERM
+    assert errors == "tvmops tunes nothing, because the program was stopped.\n"
+
+
+def test_a_frequent_shape_is_recorded_after_many_rare_ones():
+    write("""
+        import numpy as np, tvmops
+        for size in [*range(2, 12_002), *[1] * 1000]:
+            tvmops.copy(np.ones(size, "float32"))
+    """)
+    assert "Recorded 12,001 workload(s)" in tvmops("run --record shapes.txt script.py").stderr
+    assert Path("shapes.txt").read_text().splitlines()[1] == "copy 1 float32 calls=1000"
+
+
+@pytest.mark.parametrize("start", ["script.py", "-m script", "--tune 1h script.py"])
 def test_the_script_keeps_its_arguments_its_place_and_its_status(start):
     write("""
         import os, sys
@@ -81,7 +157,7 @@ def test_the_script_keeps_its_arguments_its_place_and_its_status(start):
     write("raise ImportError", "rich.py")
     done = tvmops(f"run {start} --help -m 'a b' -- --record", status=7)
     assert done.stdout == "__main__ ['--help', '-m', 'a b', '--', '--record'] True False\n"
-    assert done.stderr == "tvmops: 0 of 0 calls ran tuned kernels.\n"
+    assert re.fullmatch("tvmops has nothing to gain here: .*\n", done.stderr)
 
 
 def test_a_failure_keeps_its_traceback_its_signal_and_the_last_recording():
@@ -101,6 +177,7 @@ def test_a_failure_keeps_its_traceback_its_signal_and_the_last_recording():
         ("run missing.py", "missing.py: No such file"),
         ("run --record no/folder.txt script.py", "not a writable folder"),
         ("run --record script.py script.py", "replaces only a workload file"),
+        ("run --tune script.py script.py", "not a duration"),
         ("run", "Missing argument"),
     ],
 )
@@ -117,7 +194,7 @@ def test_mxnets_old_operator_needs_no_import():
     write("from mxnet import nd; a = nd.ones(2); print(nd.contrib.tvm_dot(a, a).asscalar())")
     done = tvmops("run script.py")
     assert done.stdout == "2.0\n"
-    assert "0 of 1 calls ran tuned" in done.stderr
+    assert row(done.stderr, "dot .*", "fallback", "not tuned", "1")
 
 
 def test_the_users_own_sitecustomize_still_runs(tmp_path):
@@ -134,6 +211,7 @@ def test_recording_counts_backward_passes_and_children_but_no_hopeless_call():
         import multiprocessing, os, torch
 
         def work():
+            torch.set_num_threads(1)  # as a data loader does; a forked child has no more
             torch.ones(3, 3).softmax(1)
 
         if __name__ == "__main__":
@@ -171,19 +249,21 @@ def test_what_a_program_compiles_is_recorded_as_fusions_and_then_fused(framework
             net, x = mx.gluon.nn.Dense(32, "relu"), mx.nd.ones((6, 16))
             net.initialize(mx.init.Constant(0.5))
             net.hybridize()
-            print(net(x if mx.__version__ < "2" else x.as_np_ndarray()).asnumpy().sum())
+            results = [net(x if mx.__version__ < "2" else x.as_np_ndarray()) for _ in range(3)]
+            print(results[0].asnumpy().sum())
         """,
         "torch": """
             import torch
             layer = torch.compile(lambda *arrays: torch.nn.functional.linear(*arrays).relu())
-            print(layer(torch.ones(6, 16), torch.full([32, 16], 0.5), torch.zeros(32)).sum().item())
+            arrays = torch.ones(6, 16), torch.full([32, 16], 0.5), torch.zeros(32)
+            print([layer(*arrays) for _ in range(3)][0].sum().item())
         """,
     }
     write(scripts[framework])
     fused = "dense 6x16 32x16 float32 bias epilogue=relu(y)"
     assert tvmops("run --record shapes.txt script.py").stdout == "1536.0\n"
-    assert fused in recorded()
+    assert recorded()[fused] == 3
     done = tvmops("run script.py", TVMOPS_MODE="tuned")
     assert done.stdout == "1536.0\n"
-    assert fused in done.stderr
-    assert "1 of 1 " in done.stderr
+    assert row(done.stderr, re.escape(fused), "default kernel")
+    assert "fallback" not in done.stderr

@@ -1,17 +1,24 @@
 """Where a hook cannot be built or trusted, or a machine lacks what kernels need."""
 
 import ctypes
+import re
 import shutil
 import types
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import tvmops
-from tests.support import Front, log_a_dot, run_script
+from tests.cli.test_commands import run
+from tests.support import Front, log_a_call, log_a_dot, make_comparison, make_record, run_script
 from tvmops import device, folders, frontends
-from tvmops.errors import TvmopsError
+from tvmops.compiler import cache, toolchain
+from tvmops.logs import log
+from tvmops.logs.parsing import parse_workload
+from tvmops.logs.records import Settings
+from tvmops.runtime import modes, table
+from tvmops.runtime.policy import Caller
+from tvmops.runtime.routing import KernelCall, Lowered, Router
 from tvmops.worker import Worker
 
 every_framework = pytest.mark.parametrize(
@@ -125,15 +132,75 @@ def test_a_worker_needs_no_memfd(monkeypatch):
         worker.close()
 
 
-def test_a_driver_that_is_too_old_is_named(monkeypatch):
+@pytest.mark.parametrize(
+    ("driver_version", "cause"),
+    [(12040, r"driver 580 or later, .* CUDA 12\.4"), (13000, "any framework .* for CUDA 13")],
+    ids=["old driver", "framework for CUDA 12"],
+)
+def test_a_gpu_without_cuda_13_warns_once_and_doctor_names_it(monkeypatch, driver_version, cause):
     def get_version(version):
-        version._obj.value = 12040
+        version._obj.value = driver_version
         return 0
 
-    driver = types.SimpleNamespace(cuDriverGetVersion=get_version)
-    monkeypatch.setattr(device, "gpus", lambda: (device.nominal_gpu(89),))
-    with (
-        mock.patch.object(ctypes, "CDLL", return_value=driver),
-        pytest.raises(TvmopsError, match=r"driver 580 or later, .* CUDA 12\.4"),
-    ):
-        device.require_recent_driver()
+    def load(name, *arguments, own=ctypes.CDLL, **options):
+        if "libcudart" in name:
+            raise OSError("no such file")
+        driver = types.SimpleNamespace(cuDriverGetVersion=get_version)
+        return driver if name == "libcuda.so.1" else own(name, *arguments, **options)
+
+    gpu, workload = device.nominal_gpu(89), parse_workload("add 7 7 float16")
+    monkeypatch.setattr(device, "gpus", lambda: (gpu,))
+    monkeypatch.setattr(ctypes, "CDLL", load)
+    monkeypatch.setattr(toolchain, "load_cuda_runtime", toolchain.load_cuda_runtime.__wrapped__)
+    monkeypatch.setattr(frontends, "installed", list)
+    won = make_comparison("torch", Settings(), waited=2)
+    log.append(log.path_for(gpu), [make_record(workload, gpu, [won])])
+    table.start()
+    router = Router(gpu, Caller("torch", Settings()), modes.AUTO)
+    call = Lowered([[KernelCall(workload, {})]])
+    with pytest.warns(RuntimeWarning, match=f"falls back: .*{cause}") as warned:
+        assert router.route(call, False) is router.route(call, False)  # a shared, empty route
+    assert len(warned) == 1
+    assert re.search(f"FAILED  CUDA driver and runtime: .*{cause}", run("doctor", status=1))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "warnings"),
+    [
+        ("CXX", "it's", 1),
+        ("CXX", " ", 0),
+        ("TVMOPS_LOG_DIR", "~nobody9/x", 1),
+        ("TVMOPS_CACHE_DIR", "~nobody9/x", 1),
+    ],
+)
+def test_a_mistyped_variable_costs_at_most_one_warning(
+    cache_without_hooks, variable, value, warnings
+):
+    log_a_call(tvmops.copy, (np.ones(9, "float16"),), {})
+    script = """
+        import numpy as np, tvmops
+        print([float(tvmops.copy(np.ones(9, "float16")).sum()) for _ in range(2)], tvmops.stats())
+    """
+    output, errors = run_script(script, **{variable: value})
+    assert output.startswith("[9.0, 9.0]")
+    assert f"'fallback': {2 * warnings}" in output
+    assert errors.count("RuntimeWarning: tvmops") == warnings
+
+
+def test_a_cache_that_needs_a_missing_library_is_rebuilt(cache_without_hooks, tmp_path):
+    (tmp_path / "empty.cc").touch()
+    absent, foreign = tmp_path / "libabsent.so", tmp_path / "foreign.so"
+    toolchain.run_compiler(absent, [f"{tmp_path}/empty.cc"])
+    toolchain.run_compiler(foreign, [f"{tmp_path}/empty.cc", "-Wl,--no-as-needed", str(absent)])
+    absent.unlink()
+    for path in list(cache_without_hooks.iterdir()):
+        cache.publish(path, "0" * 16, lambda draft: shutil.copy(foreign, draft))
+    script = """
+        import numpy as np, tvmops
+        print(tvmops.dot(*[np.ones((16, 16), "float32")] * 2).max())
+    """
+    log_a_dot(*[np.ones((16, 16), np.float32)] * 2)
+    output, errors = run_script(script, CXX="none")
+    assert (output, "libabsent.so" in errors, "C++ compiler" in errors) == ("16.0\n", True, True)
+    assert run_script(script, TVMOPS_MODE="tuned")[0] == "16.0\n"
+    assert run_script(script, TVMOPS_MODE="tuned", CXX="none") == ("16.0\n", "")

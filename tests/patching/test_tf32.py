@@ -185,10 +185,12 @@ def test_a_convolutions_precision_does_not_hide_the_record_of_its_bias_gradient(
 def test_a_call_that_falls_back_is_counted_as_float32(monkeypatch):
     monkeypatch.setattr(tvmops.runtime.counters, "is_recording", True)
     router = Router(GPU, Caller("torch", Settings()), modes.AUTO)
-    counter, _ = router._fallback(*router.decide(KernelCall(parse_workload(DOT), {}, tf32=True)))
+    counter, _ = router._fallback(
+        *router.decide(KernelCall(parse_workload(DOT), {}, tf32=True)), False
+    )
     counter.calls += 1
     ((outcome, _),) = tvmops.runtime.counters.counted()
-    assert (outcome.subject, outcome.wanted) == (DOT, (f"{DOT} tf32",))
+    assert (outcome.subject, outcome.wanted.workload) == (DOT, f"{DOT} tf32")
 
 
 @pytest.mark.parametrize(("mode", "is_tf32"), [(modes.AUTO, True), (modes.TUNED, False)])

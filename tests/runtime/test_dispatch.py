@@ -28,7 +28,7 @@ def test_an_untuned_call_falls_back_and_names_the_command():
     explanation = explain()
     assert (explanation.path, explanation.config, explanation.speedup) == ("fallback", None, None)
     assert explanation.reason.endswith(
-        "tvmops tune 'dot 16x16 16x16 float32' --target llvm --framework numpy"
+        "tvmops tune 'dot 16x16 16x16 float32' --framework numpy --target llvm"
     )
 
 
@@ -82,7 +82,7 @@ def test_another_frameworks_time_does_not_serve():
     log.append(log.path_for(device.cpu()), [make_record(WORKLOAD, comparisons=[comparison])])
     assert explain().path == "fallback"
     assert "no time is on record for numpy" in explain().reason
-    assert explain().reason.endswith("--refresh")
+    assert "--refresh" in explain().reason
 
 
 def test_a_record_serves_every_rank_of_its_matrices_but_no_other_transpose():
@@ -120,7 +120,7 @@ def test_another_gpus_record_is_stale_whether_or_not_its_kernel_runs_here(family
     choice = policy.choose(WORKLOAD, here, caller, modes.AUTO)
     assert choice.candidate is None
     assert choice.reason == "the record is stale, measured on any GPU (sm_90a)"
-    assert choice.explanation().reason.endswith("--refresh") == (family == "cuda.mma_gemm")
+    assert ("--refresh" in choice.explanation().reason) == (family == "cuda.mma_gemm")
     assert "not tuned" in explain().reason  # a GPU's record says nothing of a CPU
 
 

@@ -1,5 +1,9 @@
+import contextlib
+import io
 import math
+import os
 import resource
+import shutil
 import signal
 import time
 
@@ -12,14 +16,17 @@ from tests.fake_families import Faulty, Slow
 from tests.support import make_record, start_python
 from tvmops import device, schedules
 from tvmops.bench import replay
+from tvmops.compiler.builders import Builders
 from tvmops.errors import TvmopsError
 from tvmops.ir import reference
 from tvmops.logs import log
 from tvmops.logs.parsing import parse_workload
 from tvmops.logs.records import Settings
+from tvmops.runtime import native_runtime
 from tvmops.tuning import limits, search, verify
 from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.tuner import Request, run_tuner
+from tvmops.worker import Worker
 
 WORKLOAD = parse_workload("dot 24x40 40x32 float32")
 
@@ -40,7 +47,7 @@ def test_tune_logs_a_winner_for_these_arrays_and_leaves_them_alone(front):
     a, b = front.random(2, 40, 64), front.random(48, 64)
     before = front.values(a), front.values(b)
     assert "not tuned" in tvmops.explain(tvmops.dot, a, b, transpose_b=True).reason
-    explanation = tvmops.tune(tvmops.dot, a, b, transpose_b=True, budget=2)
+    explanation = tvmops.tune(tvmops.dot, a, b, transpose_b=True, budget="2s")
     winner = log.read(log.path_for(front.device)).records[-1]
     (comparison,) = winner.comparisons
     assert (winner.kind, winner.workload) == ("winner", "dot 80x64 48x64 float32 transpose_b")
@@ -75,15 +82,19 @@ def test_slow_candidates_do_not_stretch_the_budget(monkeypatch):
     assert not any(record.failure for record in logged("trial"))
 
 
-def test_defaults_come_first_and_the_unreached_are_named():
-    workloads = [parse_workload(f"dot {rows}x8 8x8 float32") for rows in range(1, 30)]
+def test_the_costliest_ones_defaults_come_first_and_the_rest_are_unreached():
+    workloads = [parse_workload(f"dot {rows}x8 8x8 float32") for rows in range(100, 129)]
     outcomes = tune(*workloads, budget=3)
-    reached = [str(outcome.workload) for outcome in outcomes if outcome.winner]
+    reached = [str(outcome.workload) for outcome in outcomes[::-1] if outcome.winner]
     first_trials = logged("trial")[: len(reached)]
     assert 1 <= len(reached) < len(workloads)
     assert [record.workload for record in first_trials] == reached
     assert len({record.source_hash for record in first_trials}) == 1
     assert not any(outcome.failure for outcome in outcomes)
+    assert reached[0] == str(workloads[-1])
+
+    tune(*workloads, budget=0.1)
+    assert logged("winner")[-1].workload == str(workloads[-1 - len(reached)])
 
 
 def test_the_budget_goes_where_the_programs_time_does(monkeypatch):
@@ -95,8 +106,8 @@ def test_the_budget_goes_where_the_programs_time_does(monkeypatch):
 
     monkeypatch.setattr(search.Search, "explore", explore)
     monkeypatch.setattr("tvmops.tuning.tuner._COMPARISON_SECONDS", (0.3, 0.3))
-    outcomes = tune(rare, frequent, budget=3600, calls={rare: 1, frequent: 1000})
-    assert [outcome.winner.workload for outcome in outcomes] == [str(frequent), str(rare)]
+    tune(rare, frequent, budget=3600, calls={rare: 1, frequent: 1000})
+    assert [each.workload for each in logged("winner")] == [str(frequent), str(rare)]
     assert given[frequent] > 0.7 * 3600
 
 
@@ -171,6 +182,48 @@ def test_an_interrupted_run_leaves_no_worker_and_resumes(stop, status, message):
     assert outcome.winner
     assert logged("trial")[: len(finished)] == finished
     assert len(set(configs)) == len(configs)
+
+
+def test_a_cache_that_fills_up_ends_the_run_with_its_cause(tmp_path):
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    shutil.copy(native_runtime.build().path, cache)
+    command = "-m", "tvmops", "tune", "add 9 9 float32", "--target", "llvm", "--framework", "numpy"
+    process = start_python(
+        *command, "copy 9 float16", "--budget", "1h", TVMOPS_CACHE_DIR=str(cache)
+    )
+    while not logged("trial"):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    for each in [process, *psutil.Process(process.pid).children()]:
+        resource.prlimit(each.pid, resource.RLIMIT_FSIZE, (10_000, 10_000))  # a log, but no binary
+    _, errors = process.communicate(timeout=240)
+    assert process.returncode == 1
+    assert f"cannot write to the cache {cache} (File too large)" in errors
+
+
+def test_a_stopped_worker_goes_on():
+    with contextlib.closing(Worker()) as worker:
+        pid = worker.call(os.getpid)
+        worker.call(signal.raise_signal, signal.SIGSTOP, timeout=120)
+        os.kill(pid, signal.SIGSTOP)
+        assert worker.call(len, bytes(1 << 24), timeout=120) == 1 << 24
+        assert worker.call(os.getpid) == pid
+
+
+def test_a_containers_quota_limits_the_builders(monkeypatch):
+    quota, exists, own_open = "/sys/fs/cgroup/cpu.max", os.path.exists, open
+
+    def opened(path, *arguments, **options):
+        is_quota = path == quota
+        return io.StringIO("200000 100000") if is_quota else own_open(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(os.path, "exists", lambda path: path == quota or exists(path))
+    monkeypatch.setattr("builtins.open", opened)
+    with contextlib.closing(Builders()) as builders:
+        assert builders.size == 2
 
 
 def test_a_log_that_cannot_be_written_ends_the_run_with_its_cause():

@@ -1,7 +1,7 @@
 """Options and output that the commands share."""
 
 import functools
-import importlib
+import importlib.util
 import operator
 import os
 import sys
@@ -15,6 +15,7 @@ import click
 
 from tvmops import frontends
 from tvmops.bench.suites import SUITES
+from tvmops.compiler import cache
 from tvmops.device import Kind
 from tvmops.errors import InputError
 from tvmops.logs import parsing
@@ -33,13 +34,24 @@ framework_option = click.option(
 
 def _import_modules(context: click.Context, option: click.Parameter, names: Iterable[str]) -> None:
     for name in names:
-        path = Path(name)
-        folder, module = (path.parent, path.stem) if path.suffix == ".py" else (Path(), name)
-        sys.path.append(str(folder.absolute()))
+        is_file = name.endswith(".py")
+        sys.path.append(str((Path(name).parent if is_file else Path()).absolute()))
         try:
-            importlib.import_module(module)
+            (_import_file if is_file else importlib.import_module)(name)
         except Exception as error:
             raise click.BadParameter(f"{name}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(name: str) -> None:
+    """Under its own name if that leads to it, since the files beside it may import it so."""
+    path = Path(name).resolve(strict=True)
+    own = path.stem.isidentifier() and importlib.util.find_spec(path.stem)
+    if own and own.origin and Path(own.origin).resolve() == path:
+        importlib.import_module(path.stem)
+    elif spec := importlib.util.spec_from_file_location(f"_{cache.digest(bytes(path))}", path):
+        assert spec.loader
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 
 import_option = click.option(

@@ -31,8 +31,8 @@ def doctor() -> None:
     show(f"Python {platform.python_version()}, TVM {toolchain.tvm_version()}")
     show(f"Devices: {', '.join(map(str, here))}")
     checks: dict[str, Callable[[], str]] = {
-        "log folder": partial(_check_folder, folders.log_dir()),
-        "cache folder": partial(_check_folder, folders.cache_dir()),
+        "log folder": partial(_check_folder, folders.log_dir),
+        "cache folder": partial(_check_folder, folders.cache_dir),
         "compiler and runtime": lambda: os.path.basename(native_runtime.library()._name),
     }
     if devices.gpus():
@@ -52,7 +52,8 @@ def doctor() -> None:
         raise TvmopsError(f"{failed} check(s) failed")
 
 
-def _check_folder(folder: Path) -> str:
+def _check_folder(find: Callable[[], Path]) -> str:
+    folder = find()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder):
         return str(folder)

@@ -12,12 +12,13 @@ from packaging.version import Version
 
 from tvmops import display, folders
 from tvmops.cli import common
-from tvmops.cli.tune import show_winners
+from tvmops.cli.winners import show_winners
 from tvmops.device import Device
 from tvmops.errors import InputError, TvmopsError
 from tvmops.logs import log
 from tvmops.logs.records import Record
 from tvmops.ops import OPERATORS
+from tvmops.runtime import policy
 from tvmops.tuning.targets import Target, devices_here
 
 
@@ -45,13 +46,13 @@ def show() -> None:
 @common.import_option
 def check() -> None:
     """Report damaged lines and stale records. Fails on damage."""
-    problems = []
+    problems, in_use = [], [each for device in devices_here() for each in serving(device)]
     for found in map(log.read, log.paths()):
         won = [record for record in found.records if record.kind == "winner"]
         display.show(
             f"{found.path}: {len(won)} winner(s), {len(found.records) - len(won)} trial(s)"
         )
-        notes = collections.Counter(note for record in won for note in _notes_on(record))
+        notes = collections.Counter(_notes_on(won, in_use))
         display.show(*(f"  {count} {note}" for note, count in notes.items()))
         problems += found.problems
     if problems:
@@ -149,20 +150,36 @@ def serving(device: Device) -> Iterator[Record]:
                 yield record
 
 
-def _notes_on(record: Record) -> Iterator[str]:
-    if record.definition and not getattr(OPERATORS.get(record.operator), "is_custom", False):
-        yield f"of the operator {record.operator}, which --import can make known"
-        return
-    staleness = [record.staleness(device) for device in devices_here()]
-    if all(staleness):
-        cause = next((each for each in staleness if "with" in each.split()), staleness[0])
-        yield f"stale and unused: {cause}; `tvmops tune --refresh` tries the config here"
-        return
+def _notes_on(winners: list[Record], in_use: list[Record]) -> Iterator[str]:
+    """None on a record that a later one has replaced."""
+    here = {(each.name, each.arch): each for each in devices_here()}
+    served = {(each.device, each.workload) for each in in_use}
+    latest = set(map(msgspec.json.encode, in_use))
+    for record in winners:
+        device = here.get((record.device, record.arch))
+        operator = OPERATORS.get(record.operator)
+        if record.definition and not (operator and operator.is_custom):
+            yield f"of the operator {record.operator}, which --import can make known"
+        elif not device:
+            yield f"for {record.device} ({record.arch}), which this machine does not have"
+        elif msgspec.json.encode(record) in latest:
+            for version in _replaced_versions(record):
+                yield f"still used, but {version}. {_how_to_refresh(record, device)}"
+        elif (stale := record.staleness(device)) and (device.name, record.workload) not in served:
+            yield f"stale and unused: {stale}. {_how_to_refresh(record, device)}"
+
+
+def _replaced_versions(record: Record) -> Iterator[str]:
     for comparison in record.comparisons:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
             installed = importlib.metadata.version(comparison.framework)
             if Version(installed).public != Version(comparison.version).public:
-                yield (
-                    f"timed against {comparison.framework} {comparison.version}, but {installed} "
-                    "is installed: still used, though `tvmops tune --refresh` is advised"
-                )
+                timed = f"{comparison.framework} {comparison.version}"
+                yield f"timed against {timed}, and {installed} is installed"
+
+
+def _how_to_refresh(record: Record, device: Device) -> str:
+    workload = log.workload_of(record)
+    arguments = ["--refresh"] if policy.candidate_of(record, workload, device) else [str(workload)]
+    command = policy.tune_command(arguments, device, record.threads, [workload.operator.module])
+    return f"Run: {command}"

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -11,16 +12,16 @@ from tvmops import device as devices
 from tvmops import schedules
 from tvmops.bench.models import runner as models
 from tvmops.cli import common
+from tvmops.cli.winners import show_winners
 from tvmops.compiler.builders import Builders
 from tvmops.device import Device
-from tvmops.display import new_table, progress_bar, show, spell_speedup, spell_us
+from tvmops.display import new_table, progress_bar, show
 from tvmops.errors import InputError, TvmopsError
 from tvmops.logs import log, parsing
-from tvmops.logs.records import Record
 from tvmops.ops.operator import Workload
 from tvmops.runtime import policy
-from tvmops.schedules.family import spell_config
 from tvmops.tuning.budget import parse_duration
+from tvmops.tuning.priorities import Priorities
 from tvmops.tuning.targets import Target, parse_target
 
 
@@ -72,6 +73,8 @@ def tune(
         return
 
     with _tuning_place(target, tracker, key, indices) as (device, run):
+        if selection.workloads and not refresh:
+            selection = _with_ranges_represented(selection, device)
         calls = selection.counted(device.kind)
         if selection.has_models:
             if tracker:
@@ -79,7 +82,7 @@ def tune(
             calls |= models.workloads(device, framework)
         workloads = _logged_workloads(device) if refresh and not selection else list(calls)
         seconds = seconds or tuner.default_budget(len(workloads))
-        show(f"Tuning {len(workloads)} workload(s) on {device}: at most about {seconds:.0f} s.")
+        show(f"Tuning {len(workloads):,} workload(s) on {device}: at most about {seconds:.0f} s.")
         evolves = search == "metaschedule"
         request = tuner.Request(
             workloads, device, seconds, framework, None, refresh, other_gpu, calls, evolves
@@ -95,11 +98,18 @@ def tune(
     if winners := [outcome.winner for outcome in outcomes if outcome.winner]:
         show_winners(winners)
         show(f"Logged in {log.path_for(device)}")
-    for outcome in outcomes:
-        if not (outcome.winner or outcome.failure):
-            show(f"Not reached within the budget: {outcome.workload}")
+    if unreached := [each.workload for each in outcomes if not (each.winner or each.failure)]:
+        others = f" and {len(unreached) - 1:,} more" if unreached[1:] else ""
+        show(f"Not reached within the budget: {unreached[0]}{others}.")
     if failures := [f"{each.workload}: {each.failure}" for each in outcomes if each.failure]:
         raise TvmopsError("\n".join(failures))
+
+
+def _with_ranges_represented(selection: common.Selection, device: Device) -> common.Selection:
+    chosen = Priorities(selection.workloads, device, log.read_all()).representatives()
+    if others := len(selection.workloads) - len(chosen):
+        show(f"{others:,} workload(s) differ little from others, and are left to prediction.")
+    return replace(selection, workloads=chosen)
 
 
 @contextlib.contextmanager
@@ -142,36 +152,6 @@ def _gpus_at(text: str) -> list[Device]:
     return [devices.find("cuda", index) for index in dict.fromkeys(map(int, words))]
 
 
-def show_winners(winners: list[Record]) -> None:
-    text = ["workload", "kernel", "against", "calls run", "graphs run"]
-    table = new_table(text, ["kernel µs", "call\nspeed-up", "graph\nspeed-up"])
-    for record in winners:
-        subject = record.workload, spell_config(record.family, record.config)
-        dtype = log.workload_of(record).dtype
-        if not record.comparisons:
-            table.add_row(*subject, "no framework", "", "", spell_us(record.kernel_us))
-        for comparison in record.comparisons:
-            timings = [comparison.deciding_timing(capturing) for capturing in (False, True)]
-            paths = [
-                timed and ("tuned" if timed.won and comparison.is_accurate(dtype) else "fallback")
-                for timed in timings
-            ]
-            table.add_row(
-                *subject,
-                f"{comparison.framework} {comparison.version}, {comparison.settings}",
-                *(path or "-" for path in paths),
-                spell_us(record.kernel_us),
-                *(spell_speedup(timed.speedup if timed else None) for timed in timings),
-            )
-            subject = "", ""
-    show(table)
-    if not all(record.comparisons for record in winners):
-        show(
-            "Mode auto uses a kernel once it has beaten the caller's framework, or where that has "
-            "no such operator. Install the framework, then run `tvmops tune --refresh`."
-        )
-
-
 def _logged_workloads(device: Device) -> list[Workload]:
     logged = [
         workload
@@ -190,15 +170,19 @@ def _compile(workloads: list[Workload], device: Device) -> None:
         for workload in workloads
         for candidate in schedules.defaults(workload.problem, device)
     )
-    numbers = ["registers", "shared bytes", "spilled bytes", "code bytes"]
-    table = new_table(["workload", f"default kernel for {device.arch}"], numbers)
+    numbers = ["registers", "shared\nbytes", "spilled\nbytes", "code\nbytes"]
+    table = new_table(["workload", f"family for {device.arch}"], numbers)
     distinct = {candidate for _, candidate in candidates}
     with contextlib.closing(Builders(len(distinct))) as builders, progress_bar() as report:
         builds = {candidate: builders.inspect(candidate) for candidate in distinct}
+        previous = None
         for done, (workload, candidate) in enumerate(candidates):
             report(done / len(candidates), f"{workload}: compiling")
             used = builds[candidate].result()
             sizes = used.registers, used.shared_bytes, used.spilled_bytes, used.code_bytes
             cells = ("-" if size is None else f"{size:,}" for size in sizes)
-            table.add_row(str(workload), str(candidate), *cells)
+            table.add_row(
+                "" if workload == previous else str(workload), candidate.family.name, *cells
+            )
+            previous = workload
     show(table, "Nothing was run, timed or logged.")

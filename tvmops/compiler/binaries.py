@@ -23,13 +23,13 @@ def build(candidate: Candidate, worker: Worker) -> cache.Binary:
     return worker.call(codegen.build, candidate, _path(candidate), timeout=_BUILD_SECONDS)
 
 
-def obtain(candidate: Candidate) -> cache.Binary:
-    if binary := find(candidate):
+def obtain(candidate: Candidate, anew: bool = False) -> cache.Binary:
+    if not anew and (binary := find(candidate)):
         return binary
     toolchain.find_compiler()  # before a worker has spent seconds on starting
     worker, one_at_a_time = _builder(os.getpid())
     with one_at_a_time:
-        if binary := find(candidate):  # another thread was first
+        if not anew and (binary := find(candidate)):  # another thread was first
             return binary
         logging.getLogger("tvmops").warning("tvmops: compiling %s, once", candidate)
         return build(candidate, worker)

@@ -1,6 +1,5 @@
 """Workers that build kernels, one for each core."""
 
-import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +17,7 @@ _BUILDER_BYTES = 1 << 30
 class Builders:
     def __init__(self, most: int = _MOST_BUILDERS) -> None:
         affordable = devices.cpu().memory_bytes // (2 * _BUILDER_BYTES)
-        self.size = max(1, min(len(os.sched_getaffinity(0)), affordable, most, _MOST_BUILDERS))
+        self.size = max(1, min(devices.usable_cores(), affordable, most, _MOST_BUILDERS))
         self._workers = [Worker({"OPENBLAS_NUM_THREADS": "1"}) for _ in range(self.size)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._workers:

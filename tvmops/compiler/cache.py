@@ -4,16 +4,21 @@ Loading a truncated library kills the process, so each file ends with a checksum
 loader ignores.
 """
 
+import contextlib
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from tvmops import folders
 from tvmops.errors import TvmopsError
 
+Loaded = TypeVar("Loaded")
+
 _DIGEST_LENGTH = 16
+_LEAST_ROOM = 4 << 20  # bytes, which any one build fits in
 
 
 @dataclass(frozen=True)
@@ -52,17 +57,41 @@ def content_of(path: Path) -> bytes:
 
 def publish(path: Path, source_hash: str, write: Callable[[Path], object]) -> Binary:
     """Have `write` make the file, then rename it into place, so that no reader sees a part."""
+    with _scratch_in(path.parent) as scratch:
+        draft = scratch / path.name
+        write(draft)
+        body = draft.read_bytes() + source_hash.encode()
+        draft.write_bytes(body + digest(body).encode())
+        draft.replace(path)
+    return Binary(path, source_hash)
+
+
+def require_room() -> None:
+    """A compiler that meets a full disk fails like any other, so this tells the two apart."""
+    with _scratch_in(folders.cache_dir()) as scratch:
+        (scratch / "room").write_bytes(bytes(_LEAST_ROOM))
+
+
+def loaded(load: Callable[[Path], Loaded], path: Path, rebuild: Callable[[], Path]) -> Loaded:
+    """A binary from another host may need a library that this one lacks."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            write(draft)
-            body = draft.read_bytes() + source_hash.encode()
-            draft.write_bytes(body + digest(body).encode())
-            draft.replace(path)
+        return load(path)
+    except (OSError, TvmopsError) as error:
+        try:
+            path = rebuild()
+        except TvmopsError as cause:
+            raise TvmopsError(f"{error}, and {cause}") from error
+    return load(path)
+
+
+@contextlib.contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            yield Path(scratch)
     except OSError as error:
         raise TvmopsError(
-            f"cannot write to the cache {path.parent} ({error.strerror}); "
+            f"cannot write to the cache {folder} ({error.strerror}); "
             "set TVMOPS_CACHE_DIR to a folder that can be written"
         ) from error
-    return Binary(path, source_hash)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tvmops import worker
@@ -56,7 +57,7 @@ def define(
     if not 1 <= len(arrays) <= _MOST_ARRAYS:
         raise InputError(f"{name} must take from 1 to {_MOST_ARRAYS} arrays, not {len(arrays)}")
     functions = map(UserFunction, filter(None, (compute, fallback, gradient)))
-    operator = CustomOperator(name, tuple(arrays), tuple(fields), *functions)
+    operator = CustomOperator(name, _module_of(compute), tuple(arrays), tuple(fields), *functions)
     register(operator)
     return functools.wraps(compute)(operator.function)
 
@@ -65,6 +66,15 @@ def register(operator: CustomOperator) -> None:
     OPERATORS[operator.name] = operator
     worker.initialisers[operator.name] = functools.partial(register, operator)
     dispatch.forget()  # its records were passed over until now
+
+
+def _module_of(compute: Callable[..., Any]) -> str:
+    """A file's path holds in any folder, but a package's module may have relative imports."""
+    scope = getattr(inspect.unwrap(compute), "__globals__", {})
+    name, file = scope.get("__name__", "__main__"), scope.get("__file__")
+    if name in ("__main__", "__mp_main__") or not file:
+        return "__main__"
+    return str(name if scope.get("__package__") else Path(file).absolute())
 
 
 def _require_word(name: str, what: str) -> str:

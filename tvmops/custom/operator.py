@@ -32,13 +32,14 @@ class CustomOperator(Operator):
     def __init__(
         self,
         name: str,
+        module: str,
         required: tuple[str, ...],
         fields: Fields,
         compute: UserFunction,
         fallback: UserFunction,
         gradient: UserFunction | None = None,
     ) -> None:
-        self.name, self.required, self._fields = name, required, fields
+        self.name, self.module, self.required, self._fields = name, module, required, fields
         self.options_type = _options_type((*fields, _BACKWARD) if gradient else fields)
         self._compute, self._fallback, self._gradient = compute, fallback, gradient
         self._defaults = {option: default for option, _, default in fields}
@@ -53,7 +54,8 @@ class CustomOperator(Operator):
     def __reduce__(self) -> tuple[Any, ...]:
         """By value the first time, and as that same operator from then on."""
         functions = self._compute, self._fallback, self._gradient
-        return _arrived, (self._identity, self.name, self.required, self._fields, *functions)
+        signature = self.name, self.module, self.required, self._fields
+        return _arrived, (self._identity, *signature, *functions)
 
     def own_fallback(self, options: Options) -> Callable[..., Any]:
         return functools.partial(self._fallback.function, **self._own(options))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from tvmops.compiler import cache
 from tvmops.device import Device
 from tvmops.errors import InputError, TvmopsError
 from tvmops.frontends.call import Array, Arrays, Call, Runner
@@ -108,7 +109,7 @@ class Hook(ABC):
             return bool(self.recipe().find())
         return False
 
-    def build(self) -> Path:
+    def build(self, anew: bool = False) -> Path:
         """A library that crashes or misreads this build of the framework never enters the cache."""
         from tvmops.worker import Worker
 
@@ -118,18 +119,18 @@ class Hook(ABC):
 
         with self._lock:
             native_runtime.build()
-            if not self.is_built():
+            if anew or not self.is_built():
                 logging.getLogger("tvmops").warning(
                     "tvmops: building its hook for %s, once", self.name
                 )
-            return self.recipe().build(check).path
+            return self.recipe().build(check, anew).path
 
     def load(self) -> Functions | None:
         """None, after one warning, if it cannot be built or trusted."""
         with self._lock:
             if not (self.functions or self.failure):
                 with self._standing_down():
-                    self._load(self.build())
+                    cache.loaded(self._load, self.build(), lambda: self.build(anew=True))
         return self.functions
 
     def install(self) -> bool:

@@ -100,9 +100,9 @@ class Plan:
         workload, choice = router.choose(self._asked_for(router, trains))
         if choice.candidate is None:
             chosen = self._fall_back(router, choice, trains)
-            return (
-                replace(chosen, detour=self._make.for_gaps(1)) if counters.is_recording else chosen
-            )
+            # Tuning would not help arrays with gaps, so it is neither advised nor recorded.
+            invites_tuning = choice.advice or counters.is_recording
+            return replace(chosen, detour=self._make.for_gaps(1)) if invites_tuning else chosen
 
         if workload.tf32:
             assert call.workload

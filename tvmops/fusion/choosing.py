@@ -8,7 +8,7 @@ from tvmops.ir.convolution import Convolution
 from tvmops.ir.problem import UNFUSED
 from tvmops.ops.operator import Workload
 from tvmops.runtime import modes
-from tvmops.runtime.policy import Caller, Choice
+from tvmops.runtime.policy import Caller, Choice, with_config_of
 from tvmops.runtime.routing import KernelCall, Router
 
 
@@ -51,5 +51,4 @@ def _by_its_core(call: KernelCall, router: Router) -> tuple[KernelCall, Choice] 
     bare, choice = router.decide(call._replace(workload=core, variant=None, opponent=""))
     decided = call.in_precision_of(bare.workload)
     kernel = choice.candidate and choice.candidate.adapted(decided.problem)
-    reason = f"it has the config of '{bare.workload}', where {choice.reason}"
-    return (decided, Choice(kernel, reason)) if kernel else None
+    return (decided, with_config_of(bare.workload, choice, kernel)) if kernel else None

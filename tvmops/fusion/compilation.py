@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -32,6 +32,7 @@ class Compilation:
     #: By a workload, the operators that it stands for, and what was chosen.
     _counts: Counter[tuple[str, tuple[str, ...], Choice]] = field(default_factory=Counter)
     _tried: set[Workload] = field(default_factory=set)
+    _missed: list[counters.Counter] = field(default_factory=list)
 
     def plan(self, graph: Graph, target: Target, mode: modes.Mode) -> Plan:
         """Its kernels are built."""
@@ -45,8 +46,16 @@ class Compilation:
         for group, call, choice, _ in sorted(decisions, key=lambda own: own.group.anchor.position):
             self._note(tuple(node.name for node in group.nodes), call, choice)
         if counters.is_recording:
-            _count_wanted(plan(graph, target, mode, expects_wins=True), target, mode)
+            self._missed += _missed(plan(graph, target, mode, expects_wins=True), target, mode)
         return found
+
+    def take_missed(self) -> list[counters.Counter]:
+        """Of the fusions that the latest plans lack a record for, while a program is recorded.
+
+        No hook sees those as calls, so each run of the graph is to count one for each.
+        """
+        missed, self._missed = self._missed, []
+        return missed
 
     def prepare(
         self, calls: Sequence[tuple[str, KernelCall]], target: Target, mode: modes.Mode
@@ -87,12 +96,13 @@ class Compilation:
         return bool(new)
 
 
-def _count_wanted(hopeful: Plan, target: Target, mode: modes.Mode) -> None:
-    """Once for each place in the graph, since their calls will pass unseen."""
+def _missed(hopeful: Plan, target: Target, mode: modes.Mode) -> Iterator[counters.Counter]:
     for group, call, choice, _ in (own for each in hopeful.taken for own in each.passes):
         if len(group.nodes) > 1 and not choice.candidate:
+            core = next(iter(group.core.calls.values())) if group.core else call
+            replaced = call.workload.core() if call.workload.is_backward else core.workload
             router = target.router(call.workload, mode)
-            router.counter(str(call.workload), choice, call.workload).calls += 1
+            yield router.counter(str(call.workload), choice, call.workload, str(replaced))
 
 
 def _build(choices: Iterable[Choice], mode: modes.Mode) -> bool:

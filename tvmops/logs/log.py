@@ -36,7 +36,11 @@ class Log:
 
 def paths() -> list[Path]:
     """Every log, in rising order of rank: the shipped ones, then the user's."""
-    ranked = (folders.SHIPPED_LOGS, folders.log_dir())
+    ranked = [folders.SHIPPED_LOGS]
+    try:
+        ranked.append(folders.log_dir())
+    except TvmopsError as error:
+        warnings.warn(f"tvmops skips your logs: {error}", RuntimeWarning, stacklevel=2)
     return [path for folder in ranked for path in sorted(folder.glob("*.jsonl"))]
 
 

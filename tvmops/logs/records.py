@@ -100,6 +100,10 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
             self.workload == str(workload) and bool(self.definition) == workload.operator.is_custom
         )
 
+    def is_for(self, kind: str) -> bool:
+        """Of device."""
+        return self.family.startswith(f"{kind}.")
+
     def staleness(self, device: Device) -> str:
         """Why the record does not hold on this device today; empty if it does."""
         if (self.device, self.arch) != (device.name, device.arch):

@@ -32,6 +32,7 @@ class Operator(ABC):
     follows_strides = 1
     takes_views = False  # if so, it has `viewed` and `on_views`
     is_custom = False  # whether a user defined it
+    module = ""  # if so, what `--import` takes to make it known
     has_function = True  # if not, only a framework's backward pass asks for it
 
     @property

@@ -1,74 +1,100 @@
-"""What `tvmops run` says and writes when the program has ended."""
+"""What `tvmops run` says when the program has ended."""
 
 import contextlib
+import os
 import sys
-import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import RenderableType
 
 from tvmops import display
-from tvmops.runtime import counters, policy
-from tvmops.runtime.counters import Outcome
+from tvmops.running import Run, recording
+from tvmops.running.usage import Usage
 
-_MOST_ROWS = 15  # for each path
-_HEADING = "# Written by `tvmops run --record`, for `tvmops tune --file`.\n"
+_MOST_ROWS = 10
+_LEAST_WORTH_TUNING = 0.02  # of the run
+_NO_CALLS = "tvmops has nothing to gain here: the program called no operator that it covers."
 
 
-def show(totals: Counter[Outcome], record: Path | None) -> None:
-    parts = [*_describe(totals), _save(totals, record) if record else _advise(totals)]
+def report(run: Run, usages: list[Usage], seconds: float) -> None:
+    """`seconds` are those of the whole run."""
+    made = [each for each in usages if not each.outcome.replaces]
+    parts = [*_headline(made, seconds), _table(made)] if made else [_NO_CALLS]
+    if run.record:
+        parts.append(recording.save(run, usages))
+    elif made and not run.will_tune:
+        parts.append(_advice(run, made, seconds))
+    say(*parts)
+
+
+def say(*parts: RenderableType) -> None:
     with contextlib.suppress(OSError, ValueError):  # the program may have closed either stream
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
-        display.show(*filter(None, parts), file=sys.__stderr__)
+        display.show(*parts, file=sys.__stderr__)
 
 
-def _describe(totals: Counter[Outcome]) -> Iterator[RenderableType]:
-    tuned = sum(calls for outcome, calls in totals.items() if outcome.path == "tuned")
-    yield f"tvmops: {tuned:,} of {totals.total():,} calls ran tuned kernels."
-    for path in ("tuned", "fallback"):
-        rows: Counter[tuple[str, str]] = Counter()
-        for outcome, calls in totals.items():
-            if outcome.path == path:
-                rows[outcome.subject, outcome.reason] += calls
-        table = display.new_table([path, "why"], ["calls"])
-        for cells, calls in rows.most_common(_MOST_ROWS):
-            table.add_row(*cells, f"{calls:,}")
-        if rest := rows.most_common()[_MOST_ROWS:]:
-            table.add_row(f"{len(rest):,} more", "", f"{sum(calls for _, calls in rest):,}")
-        if rows:
-            yield table
+def spell_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    size = abs(seconds)
+    if size < 0.9995:
+        return f"{seconds * 1000:.{1 if size < 0.01 else 0}f} ms"
+    return f"{seconds:,.{1 if size < 100 else 0}f} s"
 
 
-def _advise(totals: Counter[Outcome]) -> str:
-    is_untuned = any(outcome.can_be_tuned for outcome in totals)
-    return "To tune the others, begin with `tvmops run --record FILE`." if is_untuned else ""
+def spell_share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if abs(part) >= whole / 100 else "under 1%"
 
 
-def _save(totals: Counter[Outcome], path: Path) -> str:
-    """A log is for one device, so of a program that uses a GPU, only that part is saved."""
-    tunable = [outcome for outcome, _ in totals.most_common() if outcome.wanted]
-    tunable = [outcome for outcome in tunable if outcome.kind == "cuda"] or tunable
-    if not tunable:
-        return f"No call could be tuned, so {path} was not written."
-    workloads = counters.wanted((outcome, totals[outcome]) for outcome in tunable)
-    lines = (f"{workload} calls={calls}\n" for workload, calls in workloads.most_common())
-    try:
-        _write_whole(path, "".join([_HEADING, *lines]))
-    except OSError as error:
-        return f"tvmops cannot write {path}: {error.strerror}"
-    first = tunable[0]
-    command = policy.tune_command(["--file", str(path)], first.kind, first.framework, first.threads)
-    return f"Recorded {len(workloads)} workload(s). Next: {command}"
+def _headline(usages: list[Usage], seconds: float) -> Iterator[str]:
+    saved, whole = sum(each.saved for each in usages), f"this run of {spell_seconds(seconds)}"
+    if saved:
+        verb = "saved" if saved > 0 else "cost"
+        amount = f"{spell_seconds(abs(saved))} ({spell_share(abs(saved), seconds + saved)})"
+        yield f"tvmops {verb} about {amount} in {whole}."
+    elif any(each.ran_a_kernel for each in usages):
+        yield f"tvmops cannot tell what it saved in {whole}: its kernels have no times on record."
+    else:
+        yield f"tvmops saved no time in {whole}."
+    if covered := sum(each.seconds or 0 for each in usages):
+        share = spell_share(covered, seconds)
+        yield f"The operators that it covers took {spell_seconds(covered)}, or {share} of the run."
+    if untimed := sum(each.calls for each in usages if each.seconds is None):
+        yield f"It has no time for {untimed:,} call(s), which these figures leave out."
 
 
-def _write_whole(path: Path, text: str) -> None:
-    target = path.resolve()
-    if target.exists() and not target.is_file():  # such as /dev/stdout
-        path.write_text(text, encoding="utf-8")
-        return
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        Path(scratch, target.name).write_text(text, encoding="utf-8")
-        Path(scratch, target.name).replace(target)
+def _table(usages: list[Usage]) -> RenderableType:
+    rows = defaultdict[tuple[str, ...], list[Usage]](list)
+    for each in usages:
+        path = "default kernel" if each.outcome.is_default else each.outcome.path
+        rows[each.outcome.subject, path, each.outcome.reason].append(each)
+
+    def cost(cells: tuple[str, ...]) -> tuple[float, int]:
+        return sum(each.seconds or 0 for each in rows[cells]), sum(e.calls for e in rows[cells])
+
+    ranked = sorted(rows, key=cost, reverse=True)
+    table = display.new_table(["workload", "path", "why"], ["calls", "time", "saved"])
+    for cells in ranked[:_MOST_ROWS]:
+        table.add_row(*cells, *_numbers(rows[cells]))
+    if rest := ranked[_MOST_ROWS:]:
+        others = [each for cells in rest for each in rows[cells]]
+        table.add_row(f"{len(rest):,} more", "", "", *_numbers(others))
+    return table
+
+
+def _numbers(usages: list[Usage]) -> tuple[str, ...]:
+    seconds, saved = sum(each.seconds or 0 for each in usages), sum(each.saved for each in usages)
+    calls = f"{sum(each.calls for each in usages):,}"
+    return calls, spell_seconds(seconds or None), spell_seconds(saved or None)
+
+
+def _advice(run: Run, usages: list[Usage], seconds: float) -> str:
+    untuned = [each.seconds for each in usages if each.outcome.can_be_tuned]
+    known = sum(filter(None, untuned))
+    if not untuned:
+        return "There is nothing more to gain from tuning."
+    if None not in untuned and known < _LEAST_WORTH_TUNING * seconds:
+        return f"Tuning has little to gain: what is not tuned took only {spell_seconds(known)}."
+    return f"To tune the rest, run: {os.fsdecode(run.tune_command)}"

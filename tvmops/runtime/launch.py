@@ -4,8 +4,9 @@ import ctypes
 import functools
 import os
 import struct
+from pathlib import Path
 
-from tvmops.compiler import binaries, toolchain
+from tvmops.compiler import binaries, cache, toolchain
 from tvmops.errors import TvmopsError
 from tvmops.ir.problem import Problem
 from tvmops.ir.tensor import INTEGER_BYTES, MOST_AXES, MOST_INTEGERS, MOST_TENSORS, TensorSpec
@@ -92,6 +93,10 @@ def _load(candidate: Candidate) -> ctypes.c_void_p:
     if candidate.device.kind == "cuda":
         toolchain.load_cuda_runtime()
     path = binaries.obtain(candidate).path
+    return cache.loaded(_open, path, lambda: binaries.obtain(candidate, anew=True).path)
+
+
+def _open(path: Path) -> ctypes.c_void_p:
     kernel = ctypes.c_void_p()
     if error := native_runtime.library().tvmops_load(os.fsencode(path), ctypes.byref(kernel)):
         raise TvmopsError(f"cannot load {path}: {error.decode(errors='replace')}")

@@ -37,15 +37,23 @@ class Loader:
     def may_fall_back(self) -> bool:
         return self.mode.name == "auto" and self.caller.has_operator
 
+    @property
+    def why_no_record_holds(self) -> str:
+        has_fewer = self.may_fall_back and self._threads != self.caller.settings.threads
+        return "a forked child runs kernels on one thread, unlike the record" * has_fewer
+
+    @property
+    def _threads(self) -> int:
+        wanted = self.caller.settings.threads
+        return wanted if os.getpid() == _FIRST_PROCESS else min(wanted, 1)
+
     def load(self, kernel: Candidate, problem: Problem) -> Launch:
         from tvmops.runtime.launch import Launch  # a third of `import tvmops`, if it were there
 
-        wanted = self.caller.settings.threads
-        threads = wanted if os.getpid() == _FIRST_PROCESS else min(wanted, 1)
-        if self.may_fall_back and threads != wanted:
-            raise TvmopsError("a forked child runs kernels on one thread, unlike the record")
+        if reason := self.why_no_record_holds:
+            raise TvmopsError(reason)
         try:
-            return Launch(kernel, problem, threads)
+            return Launch(kernel, problem, self._threads)
         except TvmopsError as error:
             if self.mode.name == "auto":
                 warn_once(f"tvmops falls back: {error}")

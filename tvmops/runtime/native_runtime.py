@@ -36,7 +36,9 @@ class Library:
     def find(self) -> cache.Binary | None:
         return cache.find(self._path)
 
-    def build(self, check: Callable[[Path], object] = lambda draft: None) -> cache.Binary:
+    def build(
+        self, check: Callable[[Path], object] = lambda draft: None, anew: bool = False
+    ) -> cache.Binary:
         """It enters the cache only if `check` does not raise."""
 
         def write(draft: Path) -> None:
@@ -48,18 +50,18 @@ class Library:
             check(draft)
 
         with _building:
-            return self.find() or cache.publish(self._path, self._source_hash, write)
+            return (not anew and self.find()) or cache.publish(self._path, self._source_hash, write)
 
 
-def build() -> cache.Binary:
+def build(anew: bool = False) -> cache.Binary:
     options = ["-fopenmp", f"-I{toolchain.include_dir()}", "-ldl"]
-    return Library("native-runtime", sorted(_SOURCES.glob("*.cc")), options).build()
+    return Library("native-runtime", sorted(_SOURCES.glob("*.cc")), options).build(anew=anew)
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     toolchain.load_tvm_runtime()
-    loaded = toolchain.load(build().path)
+    loaded = cache.loaded(toolchain.load, build().path, lambda: build(anew=True).path)
     loaded.tvmops_launch.argtypes = [ctypes.c_void_p] * 3
     for function in (loaded.tvmops_load, loaded.tvmops_launch):
         function.restype = ctypes.c_char_p

@@ -2,7 +2,7 @@
 
 import functools
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tvmops import schedules
@@ -14,6 +14,7 @@ from tvmops.ops.dense import synonym
 from tvmops.ops.operator import Workload
 from tvmops.runtime import prediction
 from tvmops.runtime.modes import AUTO, TUNED, Mode
+from tvmops.runtime.prediction import Times
 from tvmops.schedules.family import Candidate
 
 _REMEMBERED = 4096  # workloads
@@ -46,6 +47,10 @@ class Choice:
     reason: str
     speedup: float | None = None
     advice: Callable[[], str] | None = None  # how to get the workload tuned
+    brief: str = ""  # the reason in a few words, if it is long
+    times: Times | None = None  # on record, or predicted
+    is_default: bool = False  # whether the kernel is one that nobody tuned
+    caller: Caller | None = None  # as the logs were asked, while a program is recorded
 
     def explanation(self) -> Explanation:
         if self.candidate is None:
@@ -107,11 +112,12 @@ def choose(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Ch
     )
     fresh = [each for name in _names(workload) for each in _fresh(name, device)]
     if kernel or fresh:
-        speedup = verdict.speedup if verdict else None
-        return Choice(kernel or fresh[0][1], f"{forced}: the logged kernel runs", speedup)
+        logged = Choice(kernel or fresh[0][1], f"{forced}: the logged kernel runs", brief=forced)
+        return replace(logged, speedup=verdict.speedup, times=verdict.times) if verdict else logged
     if borrowed := _borrow(workload, device, caller, mode):
         return borrowed
-    return Choice(default_kernels(workload, device)[0], f"{forced}: the default kernel runs")
+    reason = f"{forced}: the default kernel runs"
+    return Choice(default_kernels(workload, device)[0], reason, brief=forced, is_default=True)
 
 
 def default_kernels(workload: Workload, device: Device) -> list[Candidate]:
@@ -136,10 +142,19 @@ def partner(forward: Workload, device: Device, caller: Caller, mode: Mode) -> Ca
     return candidate
 
 
-def tune_command(arguments: Sequence[str], kind: str, framework: str, threads: int) -> str:
-    target = ["--target", "llvm" if kind == "cpu" else "cuda"]
-    command = shlex.join(["tvmops", "tune", *arguments, *target, "--framework", framework])
+def tune_command(
+    arguments: Sequence[str], device: Device, threads: int, modules: Iterable[str]
+) -> str:
+    """`modules` are those of the workloads' operators."""
+    imports = [word for each in dict.fromkeys(modules) if each for word in ("--import", each)]
+    target = ["--target", "llvm" if device.kind == "cpu" else "cuda"]
+    command = shlex.join(["tvmops", "tune", *arguments, *imports, *target])
     return f"OMP_NUM_THREADS={threads} {command}" if threads else command
+
+
+def command_can_tune(module: str, caller: Caller) -> bool:
+    """It cannot set a framework's precision, and to import a script would be to run it."""
+    return module != "__main__" and not caller.settings.precision
 
 
 @functools.cache
@@ -202,14 +217,14 @@ def _verdict(workload: Workload, device: Device, caller: Caller) -> tuple[Candid
 @functools.lru_cache(_REMEMBERED)
 def _evidence(
     workload: Workload, device: Device, caller: Caller
-) -> tuple[Candidate, float, bool] | None:
+) -> tuple[Candidate, float, bool, Times] | None:
     """A win of the host's alone says nothing of a larger shape, so kernel time bounds it."""
     kernel, choice = _verdict(workload, device, caller) or (None, None)
-    if not (kernel and choice and choice.speedup):
+    if not (kernel and choice and choice.speedup and choice.times):
         return None
     alone = _verdict(workload, device, replace(caller, capturing=True))
     speedup = min(choice.speedup, (alone and alone[1].speedup) or choice.speedup)
-    return kernel, speedup, choice.candidate is not None
+    return kernel, speedup, choice.candidate is not None, choice.times
 
 
 def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
@@ -221,11 +236,14 @@ def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
     ]
     if not evidence:
         return _borrow(workload, device, caller, AUTO) or _without_record(workload, device, caller)
-    kernel, reason = prediction.predict(workload, sorted(evidence, key=lambda each: each.distance))
+    evidence.sort(key=lambda each: each.distance)
+    kernel, reason, times = prediction.predict(workload, evidence)
     if kernel is None:
-        return _without_record(workload, device, caller, f", and {reason}")
+        refusal = _without_record(workload, device, caller, f", and {reason}")
+        return replace(refusal, brief="no clear win on a similar shape", times=times)
     # Equal GPUs share the remembered evidence.
-    return Choice(replace(kernel, device=device), reason)
+    kernel = replace(kernel, device=device)
+    return Choice(kernel, reason, brief="won on a similar shape", times=times)
 
 
 def _borrow(workload: Workload, device: Device, caller: Caller, mode: Mode) -> Choice | None:
@@ -235,8 +253,13 @@ def _borrow(workload: Workload, device: Device, caller: Caller, mode: Mode) -> C
     core = workload.core()
     choice = choose(core, device, caller, AUTO if mode.name == "auto" else TUNED)
     if choice.candidate and (kernel := choice.candidate.adapted(workload.problem)):
-        return Choice(kernel, f"it has the config of '{core}', where {choice.reason}")
+        return with_config_of(core, choice, kernel)
     return None
+
+
+def with_config_of(core: Workload, choice: Choice, kernel: Candidate) -> Choice:
+    reason = f"it has the config of '{core}', where {choice.reason}"
+    return replace(choice, candidate=kernel, reason=reason, speedup=None)
 
 
 def _judge(
@@ -249,38 +272,48 @@ def _judge(
         f"the kernel took {timing.tuned_us:.1f} µs and {caller.framework} {comparison.version} "
         f"{timing.native_us:.1f} µs ({caller.settings})"
     )
+    # A program seldom waits after each call.
+    usual = timing if caller.capturing else comparison.timings.get("queued", timing)
+    times = Times(usual.native_us / (usual.speedup or 1), usual.native_us)
+    judged = functools.partial(Choice, speedup=timing.speedup, times=times)
     if not timing.won:
-        margin = max(MARGIN, timing.noise)
-        return Choice(None, f"{measured}: no win by over {margin:.0%}", timing.speedup)
+        reason = f"{measured}: no win by over {max(MARGIN, timing.noise):.0%}"
+        return judged(None, reason, brief=f"no clear win ({timing.speedup:.2f}x)")
     if not comparison.is_accurate(workload.dtype):
         reason = (
             f"the kernel's error of {comparison.tuned_error:.2g} is more than twice "
             f"{caller.framework}'s, {comparison.native_error:.2g}"
         )
-        return Choice(None, reason, timing.speedup)
-    return Choice(candidate, measured, timing.speedup)
+        return judged(None, reason, brief="the kernel is less accurate")
+    return judged(candidate, measured, brief=f"won by {timing.speedup:.2f}x")
 
 
 def _without_record(workload: Workload, device: Device, caller: Caller, doubt: str = "") -> Choice:
     if reason := workload.why_untunable:
         return Choice(None, reason)
-    cause = _latest(workload) and _why_records_do_not_serve(workload, device, caller)
-    reason = (cause or f"this workload is not tuned for {device}") + doubt
-    return Choice(None, reason, advice=functools.partial(_advice, workload, device, caller))
+    brief, reason = _why_no_record_serves(workload, device, caller)
+    advice = functools.partial(_advice, workload, device, caller)
+    return Choice(None, reason + doubt, advice=advice, brief=brief)
 
 
-def _why_records_do_not_serve(workload: Workload, device: Device, caller: Caller) -> str:
+def _why_no_record_serves(workload: Workload, device: Device, caller: Caller) -> tuple[str, str]:
+    """In brief, and in full."""
     if _fresh(workload, device):
-        return f"no time is on record for {caller.framework} with {caller.settings}"
-    families = {family.name for family in schedules.FAMILIES if family.kind == device.kind}
-    records = [each for each in _latest(workload) if each.family in families]
-    stale = next(filter(None, (each.staleness(device) for each in records)), "")
-    return stale and f"the record is stale, {stale}"
+        missing = f"no time is on record for {caller.framework} with {caller.settings}"
+        return "tuned for other settings", missing
+    for record in _latest(workload):
+        if record.is_for(device.kind) and (stale := record.staleness(device)):
+            return "its record is stale", f"the record is stale, {stale}"
+    return "not tuned", f"this workload is not tuned for {device}"
 
 
 def _advice(workload: Workload, device: Device, caller: Caller) -> str:
-    if caller.settings.precision:
+    module = workload.operator.module
+    if not command_can_tune(module, caller):
         return "call tvmops.tune on these arrays, with these settings in force"
-    command = tune_command([str(workload)], device.kind, caller.framework, caller.settings.threads)
-    can_refresh = any(candidate_of(each, workload, device) for each in _latest(workload))
-    return f"run: {command}{' --refresh' if can_refresh else ''}"
+    can_refresh = all(
+        any(candidate_of(record, each, device) for record in _latest(each))
+        for each in workload.passes()
+    )
+    arguments = [str(workload), "--framework", caller.framework, *["--refresh"] * can_refresh]
+    return f"run: {tune_command(arguments, device, caller.settings.threads, [module])}"

@@ -22,6 +22,14 @@ _REACH = 2.5  # of any record
 _WITNESS_RANGE = 0.75  # beyond the nearest record, within which all must agree
 _MOST_DONORS = 3
 _MARGIN, _MARGIN_PER_DOUBLING = 1.03, 0.04
+_FLOPS_PER_BYTE = {"cuda": 200, "cpu": 10}  # that take about as long
+
+
+class Times(NamedTuple):
+    """Of one call."""
+
+    kernel_us: float
+    framework_us: float
 
 
 class Evidence(NamedTuple):
@@ -32,11 +40,13 @@ class Evidence(NamedTuple):
     kernel: Candidate
     speedup: float
     won: bool
+    times: Times
 
 
 class Prediction(NamedTuple):
     kernel: Candidate | None
     reason: str
+    times: Times  # of the neighbour that decided, scaled to this size
 
 
 #: By what a prediction needs to be equal, each workload after its position.
@@ -58,7 +68,7 @@ class Neighbourhood:
             self._read[key] = self._kinds_of(*key)
         if not (self._read[key] and _has_kernels(workload)):
             return []
-        here, alike = _position(workload), self._read[key].get(_kind(workload), ())
+        here, alike = position_of(workload), self._read[key].get(kind_of(workload), ())
         apart = ((math.dist(here, there), each) for there, each in alike)
         near = [pair for pair in apart if pair[0] <= _REACH and pair[1] != workload]
         return sorted(near, key=lambda pair: pair[0])[:_MOST_NEIGHBOURS]
@@ -74,7 +84,7 @@ class Neighbourhood:
             with contextlib.suppress(InputError):  # `tvmops logs check` names it
                 workload = parsing.parse_workload(text, {operator.name: operator})
                 if _has_kernels(workload):
-                    kinds[_kind(workload)].append((_position(workload), workload))
+                    kinds[kind_of(workload)].append((position_of(workload), workload))
         return kinds
 
 
@@ -84,11 +94,12 @@ def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
         each for each in evidence if each.distance <= evidence[0].distance + _WITNESS_RANGE
     ]
     if loser := next((each for each in witnesses if not each.won), None):
-        return Prediction(None, f"the kernel did not win on its neighbour {_cite(loser)}")
+        reason = f"the kernel did not win on its neighbour {_cite(loser)}"
+        return Prediction(None, reason, _scaled(loser, workload))
     able = (each for each in evidence if each.won and each.kernel.serves(workload.problem))
     donors = list(itertools.islice(able, _MOST_DONORS))
     if not donors:
-        return Prediction(None, "no neighbour's kernel can run it")
+        return Prediction(None, "no neighbour's kernel can run it", _scaled(evidence[0], workload))
 
     floor = min(each.speedup for each in witnesses)
 
@@ -98,9 +109,26 @@ def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
 
     best, donor = max(((clearance(each), each) for each in donors), key=lambda pair: pair[0])
     if best <= 0:
-        return Prediction(None, f"the win on its neighbour {_cite(donor)} is too small to carry")
+        reason = f"the win on its neighbour {_cite(donor)} is too small to carry"
+        return Prediction(None, reason, _scaled(donor, workload))
     sources = ", ".join(map(_cite, dict.fromkeys([donor, *witnesses[:3]])))
-    return Prediction(donor.kernel, f"predicted from {sources}")
+    return Prediction(donor.kernel, f"predicted from {sources}", _scaled(donor, workload))
+
+
+def rough_cost(workload: Workload, kind: str) -> float:
+    """In bytes that take as long to move. Zero for what cannot be tuned."""
+    try:
+        if not workload.why_untunable:
+            return workload.problem.bytes_moved + workload.problem.flops / _FLOPS_PER_BYTE[kind]
+    except TvmopsError:  # a user's definition fails, which tuning it will say
+        pass
+    return 0
+
+
+def _scaled(evidence: Evidence, workload: Workload) -> Times:
+    kind = evidence.kernel.device.kind
+    factor = rough_cost(workload, kind) / rough_cost(evidence.workload, kind)
+    return Times(*(factor * each for each in evidence.times))
 
 
 def _fit(donor: Evidence, workload: Workload) -> float:
@@ -118,15 +146,15 @@ def _cite(evidence: Evidence) -> str:
     return f"'{evidence.workload}' ({evidence.speedup:.2f}x)"
 
 
-def _kind(workload: Workload) -> Hashable:
+def kind_of(workload: Workload) -> Hashable:
     """The unsized problem holds the dtype, the options and the fusion."""
     problem = _as_tuned(workload)
     aligned = (run * ITEM_BYTES[workload.dtype] % 16 == 0 for run in problem.runs)
     return problem.unsized, workload.is_backward, *aligned
 
 
-def _position(workload: Workload) -> Sequence[float]:
-    return [math.log2(extent) for extent in _as_tuned(workload).extents]
+def position_of(workload: Workload) -> Sequence[float]:
+    return tuple(map(math.log2, _as_tuned(workload).extents))
 
 
 def _has_kernels(workload: Workload) -> bool:

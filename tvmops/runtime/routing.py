@@ -81,9 +81,10 @@ class Router(Loader):
         caller = self.caller
         if opponent:
             caller = replace(caller, settings=replace_settings(caller.settings, opponent=opponent))
-        choice = policy.choose(
-            workload, self.device, without_precision(caller) if workload.tf32 else caller, self.mode
-        )
+        caller = without_precision(caller) if workload.tf32 else caller
+        choice = policy.choose(workload, self.device, caller, self.mode)
+        if counters.is_recording:
+            choice = replace(choice, caller=caller)
         loader = replace(self, caller=without_precision(self.caller)) if workload.tf32 else self
         loader.load_for_graphs(workload, _in_precision_of(workload, variant))
         if workload.tf32 and not choice.candidate:
@@ -104,7 +105,11 @@ class Router(Loader):
                     if self.mode.name == "tuned":
                         raise
                     choices = (Choice(None, str(error)),) * len(group)
-            fallbacks += map(self._fallback, calls, choices)
+            is_hopeless = any(map(_is_hopeless, calls))
+            fallbacks += (
+                self._fallback(call, choice, is_hopeless)
+                for call, choice in zip(calls, choices, strict=True)
+            )
         if not steps:
             return falling_back(*fallbacks)
 
@@ -121,20 +126,26 @@ class Router(Loader):
             route.set_adds(self.load_adds(each for step in steps for each in step[0].outputs))
         return route
 
-    def counter(self, subject: str, choice: Choice, wanted: Workload | None) -> counters.Counter:
-        is_wanted = wanted and counters.is_recording
-        is_tunable = is_wanted and wanted and not wanted.why_untunable
+    def counter(
+        self, subject: str, choice: Choice, wanted: Workload | None, replaces: str = ""
+    ) -> counters.Counter:
         outcome = counters.Outcome(
             subject,
             "tuned" if choice.candidate else "fallback",
-            choice.reason,
-            self.caller.framework,
-            self.device.kind,
-            self.caller.settings.threads,
-            bool(choice.advice),
-            (str(wanted),) if is_tunable else (),
+            choice.brief or choice.reason,
+            choice.times,
+            choice.is_default,
+            bool(wanted and (choice.advice or choice.is_default)),
+            self._wanted(wanted, choice) if wanted and counters.is_recording else None,
+            replaces,
         )
         return counters.of(outcome)
+
+    def _wanted(self, workload: Workload, choice: Choice) -> counters.Wanted | None:
+        if workload.why_untunable or self.why_no_record_holds:
+            return None
+        caller = choice.caller or self.caller
+        return counters.Wanted(str(workload), workload.operator.module, self.device, caller)
 
     def decide(self, call: KernelCall) -> tuple[KernelCall, Choice]:
         """The call in the precision that was chosen, and its kernel."""
@@ -183,13 +194,19 @@ class Router(Loader):
         detours = self.counter(subject, Choice(None, _DETOUR), None)
         return launch, arrays, self.counter(subject, choice, workload), detours
 
-    def _fallback(self, call: KernelCall, choice: Choice) -> tuple[counters.Counter, int]:
+    def _fallback(
+        self, call: KernelCall, choice: Choice, is_hopeless: bool
+    ) -> tuple[counters.Counter, int]:
         workload = call.workload
         if choice.candidate:
             choice = Choice(None, "another part of the operator has no kernel that wins")
         subject = self._subject(workload, choice)
-        is_hopeless = call.obstacle or workload.dtype not in ITEM_BYTES
         return self.counter(subject, choice, None if is_hopeless else workload), call.output
+
+
+def _is_hopeless(call: KernelCall) -> bool:
+    """Whether it would fall back after any tuning."""
+    return bool(call.obstacle) or call.workload.dtype not in ITEM_BYTES
 
 
 def _in_precision_of(workload: Workload, variant: Problem | None) -> Problem | None:

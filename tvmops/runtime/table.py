@@ -12,7 +12,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p, py_obje
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tvmops.ir.tensor import Shape, contiguous_strides, dense_strides_like
-from tvmops.runtime import modes, native_runtime
+from tvmops.runtime import counters, modes, native_runtime
 from tvmops.runtime.counters import Counter
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ BYPASS = -1
 _LAYOUT = c_int, c_int, c_void_p, c_void_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # each begins with the result's type
     "start": (None, c_void_p, c_void_p),
+    "set_timing": (None, c_bool),
     "clear": (None, c_size_t),
     "generation": (c_int64,),
     "set_patched": (None, c_bool),
@@ -139,6 +140,7 @@ def start() -> None:
         function = getattr(library, f"tvmops_{name}")
         function.restype, function.argtypes = result, arguments
     library.tvmops_start(*_CALLBACKS)
+    library.tvmops_set_timing(counters.is_timing)
     library.tvmops_clear(MOST_ENTRIES)
     library.tvmops_set_patched(is_patched)
     modes.observers.append(lambda mode: library.tvmops_forget_mode())

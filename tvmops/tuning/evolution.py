@@ -6,13 +6,13 @@ It runs in a worker. The tuner builds, verifies and times what it proposes, like
 import functools
 import json
 import math
-import os
 import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
 from tvmops.compiler import codegen
+from tvmops.device import usable_cores
 from tvmops.ir.tensor import MOST_TENSORS
 from tvmops.schedules.family import Candidate
 from tvmops.schedules.metaschedule import Config, spell_workspaces
@@ -44,7 +44,7 @@ class _Evolution:
         problem, device = default.variant, default.device
         self._on_gpu = device.kind == "cuda"
         function = unscheduled(problem, default.family.alignment(problem, problem))
-        rules, cores = "cuda" if self._on_gpu else "llvm", len(os.sched_getaffinity(0))
+        rules, cores = "cuda" if self._on_gpu else "llvm", usable_cores()
         limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
         self._context = ms.TuneContext(
             _without_scalars(function),

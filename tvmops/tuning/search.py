@@ -10,9 +10,8 @@ from concurrent import futures
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tvmops.compiler import toolchain
+from tvmops.compiler import cache, toolchain
 from tvmops.compiler.builders import Builders
-from tvmops.compiler.cache import Binary
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.logs import log
@@ -64,10 +63,6 @@ class Search:
 
     def admits(self, candidate: Candidate) -> bool:
         return not candidate.family.is_listed or candidate in self.space
-
-    def remember(self, candidate: Candidate, kernel_us: float | None) -> None:
-        self.times[candidate] = kernel_us or math.inf
-        self._tools.model.learn(self.workload, candidate, self.times[candidate])
 
     def try_until_one_works(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
@@ -142,12 +137,15 @@ class Search:
             self._origin = origin if found else None
         return self._proposed.popleft() if self._proposed else None
 
-    def _try(self, candidate: Candidate, build: futures.Future[Binary], deadline: float) -> None:
+    def _try(
+        self, candidate: Candidate, build: futures.Future[cache.Binary], deadline: float
+    ) -> None:
         try:
             source_hash = build.result().source_hash
             self._prepare()
         except TvmopsError as error:
-            # Not logged: a missing tool, a full disk or a full device is no fault of the config.
+            cache.require_room()
+            # Not logged: a missing tool or a full device is no fault of the config.
             self.times[candidate], self.last_failure = math.inf, str(error)
             return
         patience = min(HANG_SECONDS + _SLOWEST_USEFUL * self.best_us / 1e6, _FIRST_TRIAL_SECONDS)
@@ -164,7 +162,8 @@ class Search:
             self.last_failure = str(error).partition("\n")[0]
             fields = {"failure": self.last_failure}
         record = self._log("trial", candidate, source_hash=source_hash, **fields)
-        self.remember(candidate, record.kernel_us)
+        self.times[candidate] = record.kernel_us or math.inf
+        self._tools.model.learn(self.workload, candidate, self.times[candidate])
 
     def _prepare(self) -> None:
         start = time.monotonic()

@@ -1,16 +1,18 @@
 """A whole tuning run: one budget for all workloads, and each winner's comparisons."""
 
 import contextlib
+import functools
 import math
-import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from concurrent import futures
+from dataclasses import dataclass, field
 
 from tvmops import schedules
+from tvmops.compiler import binaries
 from tvmops.compiler.builders import Builders
-from tvmops.device import Device
+from tvmops.device import Device, usable_cores
 from tvmops.errors import TvmopsError
 from tvmops.fusion.choosing import faces_compiler
 from tvmops.logs import log
@@ -21,13 +23,15 @@ from tvmops.schedules.family import Candidate
 from tvmops.tuning import compiler_benchmark, framework_benchmark, limits, timing
 from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.pools import FrameworkWorker, framework_workers
+from tvmops.tuning.priorities import Priorities
 from tvmops.tuning.search import Equipment, Search
 from tvmops.worker import Worker
 
 _COMPARING_SHARE = 0.3  # of the budget, for play-offs and comparisons with frameworks
 _COMPARISON_SECONDS = (0.3, 3.0)
+_GPU_REFRESH_SECONDS = 0.8  # of a comparison; a GPU's times vary far less than a CPU's
 _COMPILING_SECONDS = {"cuda": 1.5, "cpu": 4.0}  # that a framework's compiler takes over a workload
-_FLOPS_PER_BYTE = {"cuda": 200, "cpu": 10}  # that take about as long
+_SEARCHING_SHARE = 0.5  # of the budget, which minor workloads leave to the search
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,15 @@ class Request:
     has_compiler: bool = False
     #: The share of the time for searching that is left unspent, for later requests.
     reserve: float = 0
+
+    @functools.cached_property
+    def passes(self) -> Counter[Workload]:
+        """The workloads, and the forward ones of those that are backward, with their calls."""
+        counted: Counter[Workload] = Counter()
+        for workload in self.workloads:
+            calls = self.calls.get(workload, 1)
+            counted |= Counter(dict.fromkeys(workload.passes(), calls))
+        return counted
 
 
 @dataclass
@@ -88,7 +101,7 @@ class WorkerPool:
 
     def start(self) -> tuple[Builders, Worker, Worker, list[FrameworkWorker]]:
         if not self._started:
-            builders = Builders(len(os.sched_getaffinity(0)) // self._sharers)
+            builders = Builders(usable_cores() // self._sharers)
             measurer, evolver = Worker(), Worker()
             for each in (builders, measurer, evolver):
                 self._stack.callback(each.close)
@@ -105,54 +118,26 @@ class WorkerPool:
         return self._started
 
     def tune(self, request: Request, report: Reporter) -> list[Outcome]:
-        request = in_order(request)
-        outcomes = [
-            Outcome(workload, failure=limits.refusal(workload, self._device))
-            for workload in request.workloads
-        ]
-        if measurable := [outcome for outcome in outcomes if not outcome.failure]:
+        outcomes = {each: Outcome(each) for each in request.passes}
+        for outcome in outcomes.values():
+            outcome.failure = limits.refusal(outcome.workload, self._device)
+        if measurable := [each for each in outcomes if not outcomes[each].failure]:
             report(0, "starting workers")
             builders, measurer, evolver, peers = self.start()
-            threads = _count_threads(peers, measurable[0].workload, self._device)
+            threads = _count_threads(peers, measurable[0], self._device)
             equipment = Equipment(self._device, builders, measurer, evolver, CostModel(), threads)
-            _Run(request, equipment, peers, report).tune(measurable)
-        return outcomes
+            _Run(request, equipment, peers, report).tune(outcomes)
+        return list(outcomes.values())
 
     def close(self) -> None:
         self._stack.close()
-
-
-def rough_time(workload: Workload, kind: str) -> float:
-    """In bytes that take as long to move. Zero for what cannot be tuned."""
-    try:
-        if not workload.why_untunable:
-            return workload.problem.bytes_moved + workload.problem.flops / _FLOPS_PER_BYTE[kind]
-    except TvmopsError:  # a user's definition fails, which its outcome will say
-        pass
-    return 0
-
-
-def in_order(request: Request) -> Request:
-    """The costliest first, in case the budget does not reach all.
-
-    A backward kernel is timed together with its forward one, which must be tuned before it.
-    """
-    is_weighted = any(calls > 1 for calls in request.calls.values())
-
-    def cost(workload: Workload) -> float:
-        return is_weighted and request.calls[workload] * rough_time(workload, request.device.kind)
-
-    calls: Counter[Workload] = Counter()
-    for workload in sorted(request.workloads, key=cost, reverse=True):
-        calls.update(dict.fromkeys(workload.passes(), request.calls.get(workload, 1)))
-    return replace(request, workloads=list(calls), calls=calls if is_weighted else {})
 
 
 def _count_threads(peers: list[FrameworkWorker], workload: Workload, device: Device) -> int:
     """A CPU search uses as many threads as the first framework would give the kernel."""
     if peers:
         return peers[0].run(framework_benchmark.caller, workload, device).settings.threads
-    return len(os.sched_getaffinity(0)) if device.kind == "cpu" else 0
+    return usable_cores() if device.kind == "cpu" else 0
 
 
 @dataclass
@@ -162,20 +147,13 @@ class _Run:
     peers: list[FrameworkWorker]
     report: Reporter
     _start: float = field(default_factory=time.monotonic)
+    _searches: dict[Workload, Search] = field(default_factory=dict)
 
-    def tune(self, outcomes: list[Outcome]) -> None:
-        searches = {each.workload: self._new_search(each.workload) for each in outcomes}
-        self._resume(searches)
-        reached: list[tuple[Outcome, Search]] = []
-        for outcome in outcomes:
-            owed = sum(self._closing_seconds(search) for _, search in reached)
-            if reached and self._seconds_left() < owed * (1 + 1 / len(reached)):
-                break
-            search = searches[outcome.workload]
-            outcome.failure = self._open(search)
-            if not outcome.failure:
-                reached.append((outcome, search))
-
+    def tune(self, outcomes: Mapping[Workload, Outcome]) -> None:
+        self._records = log.read_all()
+        self._priorities = Priorities(self.request.passes, self.request.device, self._records)
+        self._winners, self._trials = log.winners_in(self._records), self._earlier_trials()
+        reached = self._open_in_order(outcomes)
         owed = sum(self._closing_seconds(search) for _, search in reached)
         reserved = self.request.reserve * (self._seconds_left() - owed)
         for position, (outcome, search) in enumerate(reached):
@@ -190,9 +168,43 @@ class _Run:
             if self.request.part == (0, 1):
                 self._close(search, outcome)
 
+    def _open_in_order(self, outcomes: Mapping[Workload, Outcome]) -> list[tuple[Outcome, Search]]:
+        """As many as the budget has room to time against the frameworks."""
+        order = [each for each in self._priorities.in_order() if not outcomes[each].failure]
+        minor, owed = self._priorities.minor(), 0.0
+        reached: list[tuple[Outcome, Search]] = []
+        for position, workload in enumerate(order):
+            spare = self._seconds_left() - owed
+            if reached and spare < owed / len(reached):
+                break
+            if workload in minor and spare < _SEARCHING_SHARE * self.request.budget:
+                continue
+            search, outcome = self._search(workload), outcomes[workload]
+            self._build_ahead(order[position : position + self.equipment.builders.size])
+            outcome.failure = self._open(search)
+            if not outcome.failure:
+                reached.append((outcome, search))
+                owed += self._closing_seconds(search)
+        return reached
+
+    def _build_ahead(self, workloads: list[Workload]) -> None:
+        """If the first one's kernel must be built, the other cores build those of the next."""
+        firsts = [self._first_kernels(self._search(each))[:1] for each in workloads]
+        if firsts[0] and not binaries.find(firsts[0][0]):
+            kernels = dict.fromkeys(kernel for own in firsts for kernel in own)
+            futures.wait(list(map(self.equipment.builders.build, kernels)))
+
     def _weight(self, search: Search) -> float:
-        calls = self.request.calls
-        return calls[search.workload] * search.best_us if calls else 1
+        is_counted = self._priorities.are_counted
+        return self.request.passes[search.workload] * search.best_us if is_counted else 1
+
+    def _search(self, workload: Workload) -> Search:
+        if workload not in self._searches:
+            search = self._searches[workload] = self._new_search(workload)
+            for candidate, kernel_us in self._trials.get(workload, ()):
+                if search.admits(candidate):
+                    search.times[candidate] = kernel_us
+        return self._searches[workload]
 
     def _new_search(self, workload: Workload) -> Search:
         request, (part, parts) = self.request, self.request.part
@@ -212,10 +224,9 @@ class _Run:
         origin = schedules.unscheduled(workload.problem, request.device) if evolves else None
         return Search(workload, space, self.equipment, origin)
 
-    def _resume(self, searches: dict[Workload, Search]) -> None:
-        """Take up earlier trials. Those of other workloads still teach the model."""
-        device = self.request.device
-        self._records = log.read_all()
+    def _earlier_trials(self) -> dict[Workload, list[tuple[Candidate, float]]]:
+        """With their times in µs. Those of every workload teach the model."""
+        device, found = self.request.device, defaultdict(list)
         # A winner's time is from a longer, hotter run, and would look slow beside the trials'.
         trials = [record for record in self._records if record.kind == "trial"]
         for record in [] if self.request.refresh else trials:
@@ -223,21 +234,15 @@ class _Run:
                 continue
             workload = log.workload_of(record)
             candidate = policy.candidate_of(record, workload, device)
-            if candidate is None or limits.refusal(workload, device):
-                continue
-            if workload in searches and searches[workload].admits(candidate):
-                searches[workload].remember(candidate, record.kernel_us)
-            else:
-                self.equipment.model.learn(workload, candidate, record.kernel_us or math.inf)
+            if candidate and not limits.refusal(workload, device):
+                found[workload].append((candidate, record.kernel_us or math.inf))
+                self.equipment.model.learn(workload, *found[workload][-1])
+        return found
 
     def _logged(self, search: Search, other: Workload | None = None) -> list[Candidate]:
         """The configs that won this workload, or the other: this device's, then the latest."""
-        device = self.request.device
-        won = [
-            record
-            for record in reversed(self._records)
-            if record.kind == "winner" and record.is_of(other or search.workload)
-        ]
+        device, workload = self.request.device, other or search.workload
+        won = [each for each in self._winners.get(str(workload), ()) if each.is_of(workload)]
         won.sort(key=lambda record: record.device != device.name)
         found = (policy.candidate_of(record, search.workload, device) for record in won)
         return [
@@ -251,6 +256,7 @@ class _Run:
         return [candidate for candidate in defaults if candidate in search.space]
 
     def _seeds(self, search: Search) -> list[Candidate]:
+        """Another device's winner is likelier to be good here than the default is."""
         found = [*self._logged(search)[:2], *self._of_core(search), *self._defaults(search)]
         return list(dict.fromkeys(found))
 
@@ -258,12 +264,13 @@ class _Run:
         workload = search.workload
         return self._logged(search, workload.core())[:1] if workload.is_fused else []
 
+    def _first_kernels(self, search: Search) -> list[Candidate]:
+        return self._logged(search) if self.request.refresh else self._seeds(search)
+
     def _open(self, search: Search) -> str:
         """Measure a first kernel, so that the workload has a winner whatever happens later."""
         self._reporter(search)()
-        untuned = [*self._of_core(search), *self._defaults(search)]
-        first = self._logged(search) if self.request.refresh else untuned
-        if not first:
+        if not (first := self._first_kernels(search)):
             return "no logged config to refresh" if self.request.refresh else "no kernel takes it"
         search.try_until_one_works(first)
         return search.last_failure if search.best_us == math.inf else ""
@@ -272,7 +279,8 @@ class _Run:
         workload, seconds = search.workload, self._comparison_seconds()
         self.report(self._spent(), f"{workload}: timing the winner")
         try:
-            winner, measured = search.play_off(search.finalists(self._logged(search)[:1]), seconds)
+            finalists = search.finalists(self._logged(search)[:1])
+            winner, measured = search.play_off(finalists, seconds if finalists[1:] else 0)
             compared = [self._compare(peer, workload, winner, seconds) for peer in self.peers]
         except TvmopsError as error:
             outcome.failure = str(error)
@@ -296,6 +304,8 @@ class _Run:
     def _comparison_seconds(self) -> float:
         timings = len(self.request.workloads) * (1 + len(self.peers))
         least, most = _COMPARISON_SECONDS
+        if self.request.refresh and self.request.device.kind == "cuda":
+            most = min(most, _GPU_REFRESH_SECONDS)
         return min(max(_COMPARING_SHARE * self.request.budget / timings, least), most)
 
     def _closing_seconds(self, search: Search) -> float:

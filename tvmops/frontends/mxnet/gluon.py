@@ -16,7 +16,7 @@ import mxnet as mx
 from tvmops import frontends
 from tvmops.frontends.call import Array, Runner
 from tvmops.frontends.compiled import ATTRIBUTE
-from tvmops.runtime import modes, table
+from tvmops.runtime import counters, modes, table
 
 if TYPE_CHECKING:
     from tvmops.fusion.compilation import Compilation
@@ -41,7 +41,7 @@ class _Executors:
         self._monitor: tuple[Any, ...] = ()
         self._generation = table.generation()
         self._unfused: dict[int, Any] = {}  # by a mode's number, under a patch
-        self._fused: dict[Hashable, Runner | None] = {}
+        self._fused: dict[Hashable, tuple[Runner | None, list[counters.Counter]]] = {}
 
     def __call__(self, *arrays: Array, **options: Any) -> Any:
         if not (table.is_patched or self._compilation):
@@ -75,9 +75,13 @@ class _Executors:
             from tvmops.frontends.mxnet.fusing import executors
 
             assert self._compilation
-            self._fused[key] = executors.create(self._symbol, arrays, self._compilation, self._bind)
+            fused = executors.create(self._symbol, arrays, self._compilation, self._bind)
+            self._fused[key] = fused, self._compilation.take_missed()
             self._generation = table.generation()  # which its own tuning has changed
-        return self._fused[key]
+        fused, missed = self._fused[key]
+        for each in missed:
+            each.calls += 1
+        return fused
 
     def _bind(self, symbol: Any, positions: Sequence[int]) -> Runner:
         executor = self._new_executor(symbol, positions)

@@ -107,6 +107,8 @@ void Accumulate(Launch add, const Array& target, char* term, const Execution& wh
 
 }  // namespace
 
+bool is_timing = false;
+
 bool Execution::CanRun(const Route& route) const {
   for (const Step& step : route.steps) {
     const Staging staging(route, step, arrays);
@@ -121,6 +123,7 @@ void Execution::Run(const Route& route, const Step& step) const {
   const Launch& launch = step.launch;
   const Staging staging(route, step, arrays);
   if (!staging.is_wanted) return;
+  const Stopwatch stopwatch(step);
   if (staging.lacks_add) throw std::runtime_error("tvmops cannot add to a gradient of this dtype");
   const void* memory = staging.bytes ? scratch(staging.bytes + kScratchAlignment) : nullptr;
   char* const base = reinterpret_cast<char*>(RoundUp(reinterpret_cast<uintptr_t>(memory)));

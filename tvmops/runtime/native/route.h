@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -13,7 +14,10 @@
 
 namespace tvmops {
 
-using Counter = std::atomic<int64_t>;
+struct Counter {
+  std::atomic<int64_t> calls, nanoseconds;
+};
+
 using Mode = int64_t;  // the number of a Python `Mode`
 constexpr int kScratch = -1;
 
@@ -82,8 +86,40 @@ struct Execution {
 };
 
 inline void Count(Counter* counter) {
-  if (counter) counter->fetch_add(1, std::memory_order_relaxed);
+  if (counter) counter->calls.fetch_add(1, std::memory_order_relaxed);
 }
+
+extern bool is_timing;
+
+// Adds the time of its scope to counters. A GPU works later, so only a CPU's calls are timed.
+class Stopwatch {
+ public:
+  explicit Stopwatch(const Step& step) : step_(&step) { Start(step.launch.device_type == kCpu); }
+  // The parts of a call that the framework serves share its time equally.
+  Stopwatch(const Route& route, bool is_on_cpu) : parts_(&route.fallbacks) { Start(is_on_cpu); }
+  Stopwatch(const Stopwatch&) = delete;
+
+  ~Stopwatch() {
+    if (!start_) return;
+    const int64_t nanoseconds = std::chrono::nanoseconds(Clock::now() - *start_).count();
+    if (step_) {
+      if (step_->calls) step_->calls->nanoseconds += nanoseconds;
+      return;
+    }
+    for (const Fallback& part : *parts_) part.calls->nanoseconds += nanoseconds / parts_->size();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void Start(bool is_on_cpu) {
+    if (is_timing && is_on_cpu) start_ = Clock::now();
+  }
+
+  const Step* step_ = nullptr;
+  const std::vector<Fallback>* parts_ = nullptr;
+  std::optional<Clock::time_point> start_;
+};
 
 inline void CountDetours(const Route& route) {
   for (const Step& step : route.steps) Count(step.detours);

@@ -138,6 +138,8 @@ void tvmops_clear(size_t most_entries) {
 }
 
 int64_t tvmops_generation() { return table.generation; }
+void tvmops_set_timing(bool is_on) { is_timing = is_on; }
+
 void tvmops_set_patched(bool is_patched) { table.is_patched = is_patched; }
 void tvmops_forget_mode() { this_thread.generation = -1; }
 Mode tvmops_override_mode(Mode mode) { return std::exchange(this_thread.override, mode); }

@@ -13,7 +13,7 @@ from tvmops.errors import TvmopsError
 from tvmops.logs import log
 from tvmops.logs.records import Record
 from tvmops.ops.operator import Workload
-from tvmops.tuning import tuner
+from tvmops.tuning.priorities import Priorities
 from tvmops.tuning.rpc import messages
 from tvmops.tuning.rpc.links import Link, LinkError, Source
 from tvmops.tuning.rpc.messages import Job, News
@@ -77,8 +77,8 @@ class Coordinator:
     _last_failure: str = ""
 
     def run(self, links: list[Link]) -> list[Outcome]:
-        self.request = request = tuner.in_order(self.request)
-        self._outcomes = {str(workload): Outcome(workload) for workload in request.workloads}
+        request = self.request
+        self._outcomes = {str(workload): Outcome(workload) for workload in request.passes}
         # A stale winner still lends its config.
         logged = log.read_all()
         self._records = [r for r in logged if r.kind == "winner" or not r.staleness(request.device)]
@@ -104,16 +104,15 @@ class Coordinator:
     def _plan(self, workers: int) -> None:
         """With more workers than workloads, each space is searched in parts, then closed whole."""
         request = self.request
+        priorities = Priorities(request.passes, request.device, self._records)
         # A backward workload's job tunes its forward one too.
         covered = {each.forward() for each in request.workloads if each.is_backward}
-        workloads = [each for each in request.workloads if each not in covered]
+        workloads = [each for each in priorities.in_order() if each not in covered]
         parts = 1 if request.refresh else max(1, workers // len(workloads))
         for workload in workloads:
             weight = float(len(workload.passes()))
-            if request.calls:
-                weight = (
-                    request.calls[workload] * tuner.rough_time(workload, request.device.kind) + 1
-                )
+            if priorities.are_counted:
+                weight = priorities.costs[workload] + 1
             self._waiting += [_Task(workload, weight, (part, parts)) for part in range(parts)]
 
     def _assign(self, link: Link, task: _Task) -> None:

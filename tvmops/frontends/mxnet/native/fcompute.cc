@@ -109,6 +109,7 @@ class Compute {
     return entry_->route.get();
   }
 
+  // False if the call is yet to be made.
   bool Serve(const Route& route, const NodeAttrs& attrs, const OpContext& context,
              const Items& inputs, const Requests& requests, const Items& outputs) const {
     bool leaves_some = false;
@@ -119,7 +120,11 @@ class Compute {
       Count(left.calls);
       leaves_some = true;
     }
-    if (route.steps.empty()) return false;
+    auto fall_back = [&](const Requests& wanted) {
+      const Stopwatch stopwatch(route, context.run_ctx.ctx.dev_mask() == kCpu);
+      slot_->original(attrs, context, inputs, wanted, outputs);
+    };
+    if (route.steps.empty()) return fall_back(requests), true;
 
     Items copies;
     if (!LeaveOneDnn(route, inputs, requests, outputs, &copies)) return CountDetours(route), false;
@@ -139,7 +144,7 @@ class Compute {
       for (const Fallback& left : route.fallbacks) {
         rest[left.output - kFirstOutput] = requests[left.output - kFirstOutput];
       }
-      slot_->original(attrs, context, inputs, rest, outputs);
+      fall_back(rest);
     };
     // Otherwise MXNet goes first: its im2col convolution adds to a gradient that was not asked for.
     auto is_written = [&](const Array& input) { return input.data == arrays[kFirstOutput].data; };

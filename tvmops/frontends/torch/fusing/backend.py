@@ -16,9 +16,10 @@ from tvmops.frontends.torch.fusing import attention, cores, importing, inductor,
 from tvmops.fusion.compilation import Compilation
 from tvmops.fusion.groups import Group
 from tvmops.ir.convolution import Convolution
-from tvmops.runtime import modes, table
+from tvmops.runtime import counters, modes, table
 
 _Inductor: Any = torch._TorchCompileInductorWrapper
+_Graph = Callable[[list[Any]], Any]
 
 
 class Backend:
@@ -76,6 +77,7 @@ class Backend:
             for device in _devices(module):
                 graph = importing.import_graph(module.graph, device)
                 groups += self.compilation.plan(graph, inductor.target(device), mode).groups
+        missed = self.compilation.take_missed()
         ours = [each for each in groups if not rewriting.is_left_to_the_hook(each)]
         rewriting.rewrite(module.graph, ours, mode)
         rewriting.decompose(module, kept)
@@ -84,6 +86,8 @@ class Backend:
             compiled: Any = compile_fx.compile_fx_inner(module, inputs, **options)
         if len(ours) < len(groups):
             compiled.current_callable = _with_the_hook(compiled.current_callable, mode)
+        if missed:
+            compiled.current_callable = _counting(compiled.current_callable, missed)
         return compiled
 
 
@@ -118,7 +122,16 @@ def _format_options(groups: Sequence[Group]) -> dict[str, bool]:
     return {"force_layout_optimization": True} if has_images else {}
 
 
-def _with_the_hook(run: Callable[[list[Any]], Any], mode: modes.Mode) -> Callable[[list[Any]], Any]:
+def _counting(run: _Graph, missed: list[counters.Counter]) -> _Graph:
+    def counted(inputs: list[Any]) -> Any:
+        for each in missed:
+            each.calls += 1
+        return run(inputs)
+
+    return counted
+
+
+def _with_the_hook(run: _Graph, mode: modes.Mode) -> _Graph:
     def served(inputs: list[Any]) -> Any:
         own = modes.FALLBACK if modes.thread.mode is modes.FALLBACK else mode
         with table.served_in(own.number):

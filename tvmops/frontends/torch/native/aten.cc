@@ -71,6 +71,7 @@ class BackendKernel final : public c10::OperatorKernel {
     return IsPatched() ? ThreadMode() : kBypass;
   }
 
+  // False if the call is yet to be made.
   bool Serve(Mode mode, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
              c10::Stack* stack) const {
     const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, count_);
@@ -86,7 +87,10 @@ class BackendKernel final : public c10::OperatorKernel {
     const std::shared_ptr<const Entry> entry = FindOrDecide(key);
     const Route& route = *entry->route;
     for (const Fallback& fallback : route.fallbacks) Count(fallback.calls);
-    if (route.steps.empty()) return false;
+    if (route.steps.empty()) {
+      const Stopwatch stopwatch(route, first.defined() && first.is_cpu());
+      return original_.callBoxed(op, keys, stack), true;
+    }
 
     Tensors tensors;
     for (const c10::IValue& each : arguments) {
@@ -113,6 +117,7 @@ class BackendKernel final : public c10::OperatorKernel {
     c10::List<bool> mask;
     for (size_t i = count_; i < tensors->size(); ++i) mask.push_back(IsLeftToFramework(route, i));
     stack.back() = mask;
+    const Stopwatch stopwatch(route, arguments[0].toTensor().is_cpu());
     original_.callBoxed(op, keys, &stack);
     for (const Fallback& left : route.fallbacks) {
       (*tensors)[left.output] = stack[left.output - count_].toTensor();

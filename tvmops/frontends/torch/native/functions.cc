@@ -127,6 +127,9 @@ class Call {
       auto wrapped = [&](size_t i) { return THPVariable_Wrap(results[i]); };
       return results.size() == 1 ? wrapped(0) : NewTuple(results.size(), wrapped);
     }
+    // In any other mode, the hooks time what the function calls.
+    const bool is_timed = is_timing && route->function_mode == kBypass;
+    const Stopwatch stopwatch(*route, is_timed && Unwrap(PyTuple_GetItem(arrays_, 0)).is_cpu());
     if (route->function_mode <= kNoMode) return CallFunction(*route, arrays_);
     const uint64_t first = at::sequence_number::peek();
     PyObject* result = CallFunction(*route, arrays_);

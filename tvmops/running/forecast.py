@@ -1,0 +1,86 @@
+"""Tuning what a program spent its time in, and what its next run will save."""
+
+import time
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from tvmops.device import Device
+from tvmops.display import progress_bar
+from tvmops.errors import InputError
+from tvmops.logs import log, parsing
+from tvmops.logs.records import Settings
+from tvmops.ops.operator import Workload
+from tvmops.running import summary, usage
+from tvmops.running.usage import Usage
+from tvmops.runtime import modes, policy
+from tvmops.tuning import tuner
+from tvmops.tuning.priorities import Priorities
+
+#: A record holds for one device, one framework and its settings.
+_Conditions = tuple[Device, str, Settings]
+_LEAST_SHARE = 0.05  # of the time in covered operators, for which other conditions are worth tuning
+
+
+def tune(usages: list[Usage], budget: float) -> None:
+    calls = defaultdict[_Conditions, Counter[Workload]](Counter)
+    for each in usages:
+        if (wanted := each.outcome.wanted) and (workload := _parsed(wanted.workload)):
+            settings = Settings(wanted.caller.settings.threads, wanted.caller.settings.precision)
+            calls[wanted.device, wanted.caller.framework, settings][workload] += each.calls
+    records = log.read_all()
+    priorities = {key: Priorities(own, key[0], records) for key, own in calls.items()}
+    costs = Counter({key: round(sum(own.costs.values())) for key, own in priorities.items()})
+    chosen = {
+        key: cost for key, cost in costs.most_common() if cost >= _LEAST_SHARE * costs.total()
+    }
+    end, left = time.monotonic() + budget, sum(chosen.values())
+    for (device, framework, settings), cost in chosen.items():
+        seconds, left = max(1, (end - time.monotonic()) * cost / (left or 1)), left - cost
+        counts = priorities[device, framework, settings].representatives()
+        summary.say(f"Tuning {len(counts):,} workload(s) on {device}, for about {seconds:.0f} s.")
+        request = tuner.Request(list(counts), device, seconds, framework, settings, calls=counts)
+        with progress_bar() as report:
+            outcomes = tuner.run_tuner(request, report)
+        summary.say(*(f"{each.workload}: {each.failure}" for each in outcomes if each.failure))
+
+
+def describe(usages: list[Usage], seconds: float) -> str:
+    """`seconds` are those of the run that has just ended."""
+    policy.forget()
+    saved = sum(each.saved for each in usages)
+    saving, unpatched = _next_saving(usages), seconds + saved
+    if saving <= 0:
+        return "There is nothing to gain: no kernel has beaten the framework on this program."
+    amount = f"{summary.spell_seconds(saving)} ({summary.spell_share(saving, unpatched)})"
+    if saving < unpatched / 100:
+        return f"There is little to gain: the next `tvmops run` should save about {amount}."
+    return f"The next `tvmops run` should save about {amount}."
+
+
+def _next_saving(usages: list[Usage]) -> float:
+    """A fusion that wins takes its calls away from the operator that it replaces."""
+    decided = usage.with_each_pass_once(map(_decided_again, usages))
+    fused: Counter[str] = Counter()
+    for each in decided:
+        fused[each.outcome.replaces] += each.calls * bool(each.times)
+
+    def unfused_share(each: Usage) -> float:
+        return 1 if each.outcome.replaces else max(0, 1 - fused[each.outcome.subject] / each.calls)
+
+    return sum(each.saving(each.times) * unfused_share(each) for each in decided if each.times)
+
+
+def _decided_again(earlier: Usage) -> Usage:
+    """With the times of the kernel that serves it now, or with none."""
+    wanted = earlier.outcome.wanted
+    if not (wanted and (workload := _parsed(wanted.workload))):
+        return replace(earlier, times=earlier.outcome.times if earlier.ran_a_kernel else None)
+    choice = policy.choose(workload, wanted.device, wanted.caller, modes.AUTO)
+    return replace(earlier, times=choice.times if choice.candidate else None)
+
+
+def _parsed(text: str) -> Workload | None:
+    try:
+        return parsing.parse_workload(text)
+    except InputError:
+        return None
