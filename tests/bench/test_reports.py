@@ -98,7 +98,7 @@ def test_every_suite_is_plotted_with_its_losses(suite):
 def test_tables_and_plots_say_which_kernel_ran_and_why_not(suite):
     first, second, third = (f"groupnorm 1x32x{n}x{n} float16 num_groups=32" for n in (4, 8, 16))
     rows = (
-        row(first, 10, 12, reason="won by 1.20x", is_default=False),
+        row(first, 10, 12, reason="won when it was timed", is_default=False),
         row(second, 20, 19, path="fallback", reason="no clear win", is_default=False),
         row(third, 30, 33, path="fallback", reason="not tuned", is_default=True),
     )
@@ -106,7 +106,7 @@ def test_tables_and_plots_say_which_kernel_ran_and_why_not(suite):
     output = run("bench --merge a.json --plot out.svg --csv out.csv")
     assert re.search(r"no clear win .* \*20\.0\b", output)
     assert re.search(r"not tuned .* \*†30\.0\b", output)
-    assert "won by" not in output
+    assert "won when" not in output
     assert "† The workload was not tuned" in output
     labels = re.findall(r">\s*([^<>]+)</text>", Path("out.svg").read_text())
     assert {"tuned", "tuned, falls back", "default kernel, falls back"} <= set(labels)

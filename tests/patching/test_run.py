@@ -108,8 +108,9 @@ def test_one_command_tunes_a_range_of_lengths_and_new_ones_are_served():
     second = tvmops("run script.py 97", status=3)
     assert second.stdout == "256.0\n"
     assert "tvmops saved about" in second.stderr
-    assert second.stderr.count("won on a similar shape") == 10
-    assert "There is nothing more to gain from tuning." in second.stderr
+    assert row(second.stderr, "dot Nx256 256x256 float16", "tuned", "won on a similar shape", "32")
+    assert "compiling" not in second.stderr
+    assert "Nothing is left to tune." in second.stderr
 
 
 def test_an_operator_of_the_script_itself_is_tuned():

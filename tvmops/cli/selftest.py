@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from tvmops import api, frontends
+from tvmops import api, frontends, schedules
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.frontends.call import Array
 from tvmops.frontends.framework import Framework
 from tvmops.ir import reference
 from tvmops.logs.parsing import parse_workload
+from tvmops.schedules.family import Candidate
 from tvmops.tuning import framework_benchmark, verify
 from tvmops.tuning.invocation import Invocation
 
@@ -22,10 +23,16 @@ _WORKLOADS = [
 ]
 
 
+def kernels(device: Device) -> list[Candidate]:
+    """Most of those that `run` needs, so that they can be built side by side."""
+    workloads = map(parse_workload, _workloads(_dtype_on(device)))
+    problems = (own.problem for each in workloads for own in each.passes())
+    return [kernel for each in problems for kernel in schedules.defaults(each, device)[:1]]
+
+
 def run(framework_name: str, device: Device) -> list[str]:
     """The names of the checks, all of which passed. Kernels run, never the fallback."""
-    framework = frontends.load(framework_name)
-    dtype = "float16" if device.kind == "cuda" else "float32"
+    framework, dtype = frontends.load(framework_name), _dtype_on(device)
     checks = {"operators": _operators, "ordering": _ordering, "slices": _slices, "out=": _in_place}
     if framework.hook:
         checks["the patch"] = _patched
@@ -38,8 +45,16 @@ def run(framework_name: str, device: Device) -> list[str]:
     return list(checks)
 
 
+def _dtype_on(device: Device) -> str:
+    return "float16" if device.kind == "cuda" else "float32"
+
+
+def _workloads(dtype: str) -> set[str]:
+    return {"dot 200x136 136x264 float32", *(each.format(dtype) for each in _WORKLOADS)}
+
+
 def _operators(framework: Framework, device: Device, dtype: str) -> None:
-    for text in ["dot 200x136 136x264 float32", *(each.format(dtype) for each in _WORKLOADS)]:
+    for text in sorted(_workloads(dtype)):
         workload = parse_workload(text)
         if framework_benchmark.can_call(framework.name, workload, device):
             example = reference.example(workload.problem)

@@ -1,7 +1,8 @@
 """Workers that build kernels, one for each core."""
 
+import contextlib
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tvmops import device as devices
@@ -52,3 +53,11 @@ class Builders:
             return task(worker)
         finally:
             self._idle.put(worker)
+
+
+def build_missing(kernels: Iterable[Candidate]) -> None:
+    """On every core, where calls would build them one by one."""
+    if missing := [each for each in set(kernels) if not binaries.find(each)]:
+        with contextlib.closing(Builders(len(missing))) as builders:
+            for build in list(map(builders.build, missing)):
+                build.result()

@@ -13,7 +13,7 @@ from tvmops.ir.tensor import ITEM_BYTES
 from tvmops.ops.operator import Workload
 from tvmops.runtime import counters, modes, policy
 from tvmops.runtime.policy import Caller, Choice
-from tvmops.runtime.routing import Router
+from tvmops.runtime.routing import KernelCall, Router
 
 _NEEDS_GRADIENT = "the call needs a gradient"
 
@@ -108,7 +108,7 @@ class Plan:
             assert call.workload
             call = replace(call, workload=call.workload.in_tf32())
         load = kernels.for_training if trains else kernels.for_inference
-        counter = router.counter(call.name, choice, workload)
+        counter = router.counter(call.name, choice, KernelCall(workload, {}))
         loaded = load(framework, call, router, choice.candidate, counter, first)
         if loaded is None:
             return self._refuse(_NEEDS_GRADIENT)
@@ -120,8 +120,8 @@ class Plan:
         return self._routes.setdefault(reason, self._make.fallback_for(reason))
 
     def _fall_back(self, router: Router, choice: Choice, trains: bool = False) -> Route:
-        counter = router.counter(self._call.name, choice, self._asked_for(router, trains))
-        return self._make.by_framework(choice, counter)
+        wanted = KernelCall(self._asked_for(router, trains), {})
+        return self._make.by_framework(choice, router.counter(self._call.name, choice, wanted))
 
     def _asked_for(self, router: Router, trains: bool) -> Workload:
         workload = self._in_training if trains else self._call.workload

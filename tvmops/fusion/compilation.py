@@ -1,12 +1,11 @@
 """All the graphs of one compiled model: measuring for them, building for them, and the report."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from tvmops.compiler import binaries
+from tvmops.compiler.builders import build_missing
 from tvmops.errors import TvmopsError
 from tvmops.fusion.choosing import Target
 from tvmops.fusion.planning import Plan, is_unmeasured, plan
@@ -102,20 +101,13 @@ def _missed(hopeful: Plan, target: Target, mode: modes.Mode) -> Iterator[counter
             core = next(iter(group.core.calls.values())) if group.core else call
             replaced = call.workload.core() if call.workload.is_backward else core.workload
             router = target.router(call.workload, mode)
-            yield router.counter(str(call.workload), choice, call.workload, str(replaced))
+            yield router.counter(str(call.workload), choice, call, str(replaced))
 
 
 def _build(choices: Iterable[Choice], mode: modes.Mode) -> bool:
-    """On every core, where the first call would build them one by one. False if one fails."""
-    kernels = {each.candidate for each in choices if each.candidate}
-    if not (missing := [each for each in kernels if not binaries.find(each)]):
-        return True
-    from tvmops.compiler.builders import Builders
-
+    """False if a kernel fails to build."""
     try:
-        with contextlib.closing(Builders(len(missing))) as builders:
-            for build in list(map(builders.build, missing)):
-                build.result()
+        build_missing(each.candidate for each in choices if each.candidate)
     except TvmopsError as error:
         if mode.name == "tuned":
             raise

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from tvmops.compiler.builders import build_missing
 from tvmops.device import Device
 from tvmops.display import progress_bar
 from tvmops.errors import InputError
@@ -13,6 +14,7 @@ from tvmops.ops.operator import Workload
 from tvmops.running import summary, usage
 from tvmops.running.usage import Usage
 from tvmops.runtime import modes, policy
+from tvmops.runtime.policy import Choice
 from tvmops.tuning import tuner
 from tvmops.tuning.priorities import Priorities
 
@@ -42,11 +44,13 @@ def tune(usages: list[Usage], budget: float) -> None:
         with progress_bar() as report:
             outcomes = tuner.run_tuner(request, report)
         summary.say(*(f"{each.workload}: {each.failure}" for each in outcomes if each.failure))
+    policy.forget()
+    kernels = (choice.candidate for choice in map(_choice_now, usages) if choice)
+    build_missing(filter(None, kernels))  # or the next run would wait for them
 
 
 def describe(usages: list[Usage], seconds: float) -> str:
     """`seconds` are those of the run that has just ended."""
-    policy.forget()
     saved = sum(each.saved for each in usages)
     saving, unpatched = _next_saving(usages), seconds + saved
     if saving <= 0:
@@ -72,11 +76,20 @@ def _next_saving(usages: list[Usage]) -> float:
 
 def _decided_again(earlier: Usage) -> Usage:
     """With the times of the kernel that serves it now, or with none."""
+    if choice := _choice_now(earlier):
+        return replace(earlier, times=choice.times if choice.candidate else None)
+    return replace(earlier, times=earlier.outcome.times if earlier.ran_a_kernel else None)
+
+
+def _choice_now(earlier: Usage) -> Choice | None:
+    """None if tuning had no bearing on it."""
     wanted = earlier.outcome.wanted
     if not (wanted and (workload := _parsed(wanted.workload))):
-        return replace(earlier, times=earlier.outcome.times if earlier.ran_a_kernel else None)
+        return None
     choice = policy.choose(workload, wanted.device, wanted.caller, modes.AUTO)
-    return replace(earlier, times=choice.times if choice.candidate else None)
+    if choice.candidate and wanted.variant:
+        return replace(choice, candidate=choice.candidate.adapted(wanted.variant))
+    return choice
 
 
 def _parsed(text: str) -> Workload | None:

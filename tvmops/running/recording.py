@@ -34,7 +34,7 @@ def save(run: Run, usages: list[Usage]) -> str:
 def _next_command(run: Run, path: Path, wanted: list[counters.Wanted]) -> str:
     if not all(policy.command_can_tune(each.module, each.caller) for each in wanted):
         return os.fsdecode(run.tune_command)
-    _, _, device, caller = wanted[0]
+    device, caller = wanted[0].device, wanted[0].caller
     arguments = "--file", str(path), "--framework", caller.framework
     modules = (each.module for each in wanted)
     return policy.tune_command(arguments, device, caller.settings.threads, modules)

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -13,6 +14,8 @@ from tvmops.running import Run, recording
 from tvmops.running.usage import Usage
 
 _MOST_ROWS = 10
+_LEAST_LENGTHS = 8  # that share a row
+_SIZE = "(?<=[ x=]){}(?=[ x:]|$)"  # in a workload's shape
 _LEAST_WORTH_TUNING = 0.02  # of the run
 _NO_CALLS = "tvmops has nothing to gain here: the program called no operator that it covers."
 
@@ -66,13 +69,16 @@ def _headline(usages: list[Usage], seconds: float) -> Iterator[str]:
 
 
 def _table(usages: list[Usage]) -> RenderableType:
+    patterns = _length_patterns({each.outcome.subject for each in usages})
     rows = defaultdict[tuple[str, ...], list[Usage]](list)
     for each in usages:
         path = "default kernel" if each.outcome.is_default else each.outcome.path
-        rows[each.outcome.subject, path, each.outcome.reason].append(each)
+        subject = patterns.get(each.outcome.subject, each.outcome.subject)
+        rows[subject, path, each.outcome.reason].append(each)
 
     def cost(cells: tuple[str, ...]) -> tuple[float, int]:
-        return sum(each.seconds or 0 for each in rows[cells]), sum(e.calls for e in rows[cells])
+        own = rows[cells]
+        return sum(each.seconds or 0 for each in own), sum(each.calls for each in own)
 
     ranked = sorted(rows, key=cost, reverse=True)
     table = display.new_table(["workload", "path", "why"], ["calls", "time", "saved"])
@@ -82,6 +88,19 @@ def _table(usages: list[Usage]) -> RenderableType:
         others = [each for cells in rest for each in rows[cells]]
         table.add_row(f"{len(rest):,} more", "", "", *_numbers(others))
     return table
+
+
+def _length_patterns(subjects: set[str]) -> dict[str, str]:
+    """For each that differs from many others in only one size, its text with an N for that size."""
+
+    def patterns_of(subject: str) -> list[str]:
+        sizes = dict.fromkeys(re.findall(_SIZE.format("[0-9]+"), subject))
+        return [re.sub(_SIZE.format(size), "N", subject) for size in sizes]
+
+    own = {subject: patterns_of(subject) for subject in subjects}
+    counts = Counter(pattern for each in own.values() for pattern in each)
+    best = {subject: max(each, key=counts.__getitem__) for subject, each in own.items() if each}
+    return {subject: each for subject, each in best.items() if counts[each] >= _LEAST_LENGTHS}
 
 
 def _numbers(usages: list[Usage]) -> tuple[str, ...]:
@@ -94,7 +113,7 @@ def _advice(run: Run, usages: list[Usage], seconds: float) -> str:
     untuned = [each.seconds for each in usages if each.outcome.can_be_tuned]
     known = sum(filter(None, untuned))
     if not untuned:
-        return "There is nothing more to gain from tuning."
+        return "Nothing is left to tune."
     if None not in untuned and known < _LEAST_WORTH_TUNING * seconds:
         return f"Tuning has little to gain: what is not tuned took only {spell_seconds(known)}."
     return f"To tune the rest, run: {os.fsdecode(run.tune_command)}"

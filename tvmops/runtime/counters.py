@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tvmops.device import Device
+from tvmops.ir.problem import Problem
 from tvmops.runtime.policy import Caller
 from tvmops.runtime.prediction import Times
 
@@ -23,6 +24,7 @@ class Wanted(NamedTuple):
     module: str  # that defines a user's operator
     device: Device
     caller: Caller
+    variant: Problem | None  # what the kernel is to compute, if the arrays are in another form
 
 
 class Outcome(NamedTuple):
@@ -31,7 +33,7 @@ class Outcome(NamedTuple):
     reason: str = ""  # in a few words
     times: Times | None = None
     is_default: bool = False  # whether the kernel is one that nobody tuned
-    can_be_tuned: bool = False  # whether it lacks a record
+    can_be_tuned: bool = False  # whether nothing on record bears on it
     wanted: Wanted | None = None  # only while recording
     #: Of a fusion that was not made, the subject under which its calls are counted too.
     replaces: str = ""

@@ -278,14 +278,14 @@ def _judge(
     judged = functools.partial(Choice, speedup=timing.speedup, times=times)
     if not timing.won:
         reason = f"{measured}: no win by over {max(MARGIN, timing.noise):.0%}"
-        return judged(None, reason, brief=f"no clear win ({timing.speedup:.2f}x)")
+        return judged(None, reason, brief="no clear win")
     if not comparison.is_accurate(workload.dtype):
         reason = (
             f"the kernel's error of {comparison.tuned_error:.2g} is more than twice "
             f"{caller.framework}'s, {comparison.native_error:.2g}"
         )
         return judged(None, reason, brief="the kernel is less accurate")
-    return judged(candidate, measured, brief=f"won by {timing.speedup:.2f}x")
+    return judged(candidate, measured, brief="won when it was timed")
 
 
 def _without_record(workload: Workload, device: Device, caller: Caller, doubt: str = "") -> Choice:

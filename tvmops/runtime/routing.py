@@ -127,25 +127,28 @@ class Router(Loader):
         return route
 
     def counter(
-        self, subject: str, choice: Choice, wanted: Workload | None, replaces: str = ""
+        self, subject: str, choice: Choice, wanted: KernelCall | None, replaces: str = ""
     ) -> counters.Counter:
+        """`wanted` is the call, unless tuning could not speed it up."""
+        is_untuned = choice.is_default or (choice.advice and not choice.times)
         outcome = counters.Outcome(
             subject,
             "tuned" if choice.candidate else "fallback",
             choice.brief or choice.reason,
             choice.times,
             choice.is_default,
-            bool(wanted and (choice.advice or choice.is_default)),
+            bool(wanted and is_untuned),
             self._wanted(wanted, choice) if wanted and counters.is_recording else None,
             replaces,
         )
         return counters.of(outcome)
 
-    def _wanted(self, workload: Workload, choice: Choice) -> counters.Wanted | None:
+    def _wanted(self, call: KernelCall, choice: Choice) -> counters.Wanted | None:
+        workload, caller = call.workload, choice.caller or self.caller
         if workload.why_untunable or self.why_no_record_holds:
             return None
-        caller = choice.caller or self.caller
-        return counters.Wanted(str(workload), workload.operator.module, self.device, caller)
+        module = workload.operator.module
+        return counters.Wanted(str(workload), module, self.device, caller, call.variant)
 
     def decide(self, call: KernelCall) -> tuple[KernelCall, Choice]:
         """The call in the precision that was chosen, and its kernel."""
@@ -192,7 +195,7 @@ class Router(Loader):
         arrays = [call.arrays.get(each.name, table.SCRATCH) for each in operands]
         subject = self._subject(workload, choice)
         detours = self.counter(subject, Choice(None, _DETOUR), None)
-        return launch, arrays, self.counter(subject, choice, workload), detours
+        return launch, arrays, self.counter(subject, choice, call), detours
 
     def _fallback(
         self, call: KernelCall, choice: Choice, is_hopeless: bool
@@ -201,7 +204,7 @@ class Router(Loader):
         if choice.candidate:
             choice = Choice(None, "another part of the operator has no kernel that wins")
         subject = self._subject(workload, choice)
-        return self.counter(subject, choice, None if is_hopeless else workload), call.output
+        return self.counter(subject, choice, None if is_hopeless else call), call.output
 
 
 def _is_hopeless(call: KernelCall) -> bool:

@@ -280,7 +280,8 @@ class _Run:
         self.report(self._spent(), f"{workload}: timing the winner")
         try:
             finalists = search.finalists(self._logged(search)[:1])
-            winner, measured = search.play_off(finalists, seconds if finalists[1:] else 0)
+            is_settled = self.request.device.kind == "cuda" and not finalists[1:]
+            winner, measured = search.play_off(finalists, 0 if is_settled else seconds)
             compared = [self._compare(peer, workload, winner, seconds) for peer in self.peers]
         except TvmopsError as error:
             outcome.failure = str(error)

@@ -70,7 +70,7 @@ class Subgraph:
                     raise
                 choice = Choice(None, str(error))
         if not choice.candidate:
-            route.add_fallback(router.counter(str(call.workload), choice, call.workload))
+            route.add_fallback(router.counter(str(call.workload), choice, call))
         for each in group.outputs:
             route.add_result(layouts.layout_of(each.shape, each.dtype, self._channels_last))
         return route
