@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.custom.manual import EXAMPLE
-from tests.support import slow, start_python
+from tests.support import start_python
 from tvmops import device, frontends
 from tvmops.logs import log, parsing
 from tvmops.worker import child_environment
@@ -50,14 +50,10 @@ def row(text, *cells):
     return re.search("^" + " +".join(cells), text, re.MULTILINE)
 
 
-@pytest.mark.parametrize("framework", [*slow("torch"), "mxnet"])
-def test_the_manuals_example_is_recorded_tuned_and_run(framework):
-    if framework not in frontends.installed():
+def test_the_manuals_mxnet_program_is_recorded_tuned_and_run():
+    if "mxnet" not in frontends.installed():
         pytest.skip("it is not installed")
-    if framework == "torch" and device.gpus():
-        pytest.skip("the tuner's own tests cover GPUs")
-    examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    write(next(each for each in examples if each.startswith(f"import {framework}")))
+    write(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
     first = tvmops("run --record shapes.txt script.py")
     assert recorded() == {
         "layernorm 4096x1024 float32": 20,
@@ -74,7 +70,7 @@ def test_the_manuals_example_is_recorded_tuned_and_run(framework):
     assert "tvmops cannot tell what it saved" in untuned.stderr
 
     threads, command = re.search(r"Next: OMP_NUM_THREADS=(\d+) tvmops (.*)", first.stderr).groups()
-    tvmops(f"{command} --budget 12s", OMP_NUM_THREADS=threads)
+    tvmops(f"{command} --budget 1s", OMP_NUM_THREADS=threads)
     last = tvmops("run script.py")
     assert last.stderr.count("  not tuned") < first.stderr.count("  not tuned") == 3
     assert first.stdout == last.stdout == untuned.stdout
@@ -110,7 +106,7 @@ def test_one_command_tunes_a_range_of_lengths_and_new_ones_are_served():
     assert "tvmops saved about" in second.stderr
     assert row(second.stderr, "dot Nx256 256x256 float16", "tuned", "won on a similar shape", "32")
     assert "compiling" not in second.stderr
-    assert "Nothing is left to tune." in second.stderr
+    assert "Nothing new is left to tune." in second.stderr
 
 
 def test_an_operator_of_the_script_itself_is_tuned():

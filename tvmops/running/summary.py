@@ -113,7 +113,7 @@ def _advice(run: Run, usages: list[Usage], seconds: float) -> str:
     untuned = [each.seconds for each in usages if each.outcome.can_be_tuned]
     known = sum(filter(None, untuned))
     if not untuned:
-        return "Nothing is left to tune."
+        return "Nothing new is left to tune."
     if None not in untuned and known < _LEAST_WORTH_TUNING * seconds:
         return f"Tuning has little to gain: what is not tuned took only {spell_seconds(known)}."
     return f"To tune the rest, run: {os.fsdecode(run.tune_command)}"
