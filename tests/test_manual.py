@@ -66,7 +66,7 @@ SHOWN = {
     "architecture.md": r"dense 1024x768 3072x768 float16 bias \d+\ncuda\.mma_gemm",
     "benchmarks.md": "dot 256x256 256x256 float32",
     "compile.md": r"^\(4096, 128\)\n.*epilogue=",
-    "custom.md": "Logged in.*rmsnorm 4096x4096 4096",
+    "custom.md": "Logged in.*rmsnorm 1024x1024 1024",
     "deployment.md": r"kernel\(s\) are ready in tuned.*the kernel took",
     "dispatch.md": "'tuned': 1, 'fallback': 1",
     "fallbacks.md": "is not tuned.*the kernel needs contiguous arrays",

@@ -97,13 +97,13 @@ def test_one_command_tunes_a_range_of_lengths_and_new_ones_are_served():
     first = tvmops(command.replace("2m", "2s"), status=3)
     assert first.stdout == "256.0\n"
     assert "Tuning 1 workload(s)" in first.stderr
-    assert "next `tvmops run` should save about" in first.stderr
+    assert "next `tvmops run` should save up to" in first.stderr
     (winner,) = (each for each in log.read_all() if each.kind == "winner")
     assert winner.workload == "dot 126x256 256x256 float16"
 
     second = tvmops("run script.py 97", status=3)
     assert second.stdout == "256.0\n"
-    assert "tvmops saved about" in second.stderr
+    assert "tvmops saved up to" in second.stderr
     assert row(second.stderr, "dot Nx256 256x256 float16", "tuned", "won on a similar shape", "32")
     assert "compiling" not in second.stderr
     assert "Nothing new is left to tune." in second.stderr
@@ -192,6 +192,16 @@ def test_mxnets_old_operator_needs_no_import():
     done = tvmops("run script.py")
     assert done.stdout == "2.0\n"
     assert row(done.stderr, "dot .*", "fallback", "not tuned", "1")
+
+
+def test_an_unedited_program_imports_mxnet_under_a_numpy_without_bool(tmp_path):
+    if "mxnet" not in frontends.installed():
+        pytest.skip("it is not installed")
+    (tmp_path / "own").mkdir()
+    write("import numpy; numpy.__dict__.pop('bool', None)", "own/sitecustomize.py")
+    write("import numpy; print('bool' in vars(numpy))")
+    path = os.pathsep.join([str(tmp_path / "own"), child_environment()["PYTHONPATH"]])
+    assert tvmops("run script.py", PYTHONPATH=path).stdout == "True\n"
 
 
 def test_the_users_own_sitecustomize_still_runs(tmp_path):

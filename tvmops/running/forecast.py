@@ -57,8 +57,8 @@ def describe(usages: list[Usage], seconds: float) -> str:
         return "There is nothing to gain: no kernel has beaten the framework on this program."
     amount = f"{summary.spell_seconds(saving)} ({summary.spell_share(saving, unpatched)})"
     if saving < unpatched / 100:
-        return f"There is little to gain: the next `tvmops run` should save about {amount}."
-    return f"The next `tvmops run` should save about {amount}."
+        return f"There is little to gain: the next `tvmops run` should save up to {amount}."
+    return f"The next `tvmops run` should save up to {amount}."
 
 
 def _next_saving(usages: list[Usage]) -> float:

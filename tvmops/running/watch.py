@@ -10,6 +10,7 @@ import time
 import msgspec
 import wrapt
 
+from tvmops import frontends
 from tvmops.frontends import compiled
 from tvmops.frontends.patch import Patch
 from tvmops.running import VARIABLE, Run, usage
@@ -22,6 +23,8 @@ def begin() -> None:
     run = msgspec.json.decode(os.environ[VARIABLE], type=Run)
     counters.is_recording, counters.is_timing = bool(run.record or run.will_tune), True
     Patch()
+    if "mxnet" in frontends.installed():
+        importlib.import_module("tvmops.frontends.mxnet")  # lets MXNet import under any NumPy
     wrapt.register_post_import_hook(lambda _: importlib.import_module("tvmops.mxnet"), "mxnet")
     compiled.fuse_everywhere()
     _end_at_exit(run)
