@@ -1,5 +1,6 @@
 """`tvmops run`, as a user types it."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -15,6 +16,10 @@ from tests.custom.manual import EXAMPLE
 from tests.support import start_python
 from tvmops import device, frontends
 from tvmops.logs import log, parsing
+from tvmops.running import forecast
+from tvmops.running.usage import Usage, with_each_pass_once
+from tvmops.runtime.counters import Outcome
+from tvmops.runtime.prediction import Times
 from tvmops.worker import child_environment
 
 MANUAL = Path(__file__).parents[2] / "docs" / "programs.md"
@@ -122,6 +127,28 @@ def test_a_failure_to_tune_keeps_the_programs_status():
     write(SLOW_IN_NUMPY)
     done = tvmops("run --tune 1s script.py 126", status=3, TVMOPS_LOG_DIR="/dev/null/logs")
     assert "tvmops cannot tune this program: cannot write the log" in done.stderr
+
+
+def test_the_programs_gpu_is_found_under_another_number(monkeypatch):
+    old, new = device.nominal_gpu(80), dataclasses.replace(device.nominal_gpu(120), index=1)
+    monkeypatch.setattr(device, "gpus", lambda: (old, new))
+    assert forecast._as_numbered_here(device.nominal_gpu(120)).index == 1
+    with pytest.raises(RuntimeError, match="cannot see"):
+        forecast._as_numbered_here(device.nominal_gpu(90))
+
+
+def test_the_saving_is_that_on_record_unless_the_calls_were_quicker():
+    tuned, times = Outcome("dot", "tuned"), Times(kernel_us=1e6, framework_us=3e6)
+    savings = [Usage(tuned, 10, measured, times).saved for measured in (0, 5, 10, 40)]
+    assert savings == [20, 10, 20, 20]
+    assert Usage(Outcome("dot", "fallback"), 10, 15, times).saved == 0
+    assert Usage(Outcome("dot", "fallback"), 10, 15).saving(times) == 10
+
+
+def test_a_forward_pass_is_not_counted_again_with_its_backward_one():
+    forward = Usage(Outcome("softmax 9 float32", "tuned"), 1, times=Times(1e6, 2e6))
+    backward = Usage(Outcome("softmax 9 float32 backward", "tuned"), 1, times=Times(3e6, 7e6))
+    assert [each.saved for each in with_each_pass_once([forward, backward])] == [1, 3]
 
 
 def test_a_signal_reaches_the_program_and_ends_the_command_untuned():

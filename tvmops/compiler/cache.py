@@ -20,6 +20,8 @@ Loaded = TypeVar("Loaded")
 _DIGEST_LENGTH = 16
 _LEAST_ROOM = 4 << 20  # bytes, which any one build fits in
 
+_rebuilt: set[Path] = set()
+
 
 @dataclass(frozen=True)
 class Binary:
@@ -73,10 +75,13 @@ def require_room() -> None:
 
 
 def loaded(load: Callable[[Path], Loaded], path: Path, rebuild: Callable[[], Path]) -> Loaded:
-    """A binary from another host may need a library that this one lacks."""
+    """A binary from another host may need a library that this one lacks. It is rebuilt once."""
     try:
         return load(path)
     except (OSError, TvmopsError) as error:
+        if path in _rebuilt:
+            raise
+        _rebuilt.add(path)
         try:
             path = rebuild()
         except TvmopsError as cause:

@@ -4,10 +4,11 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from tvmops import device as devices
 from tvmops.compiler.builders import build_missing
 from tvmops.device import Device
 from tvmops.display import progress_bar
-from tvmops.errors import InputError
+from tvmops.errors import InputError, TvmopsError
 from tvmops.logs import log, parsing
 from tvmops.logs.records import Settings
 from tvmops.ops.operator import Workload
@@ -40,10 +41,13 @@ def tune(usages: list[Usage], budget: float) -> None:
         seconds, left = max(1, (end - time.monotonic()) * cost / (left or 1)), left - cost
         counts = priorities[device, framework, settings].representatives()
         summary.say(f"Tuning {len(counts):,} workload(s) on {device}, for about {seconds:.0f} s.")
-        request = tuner.Request(list(counts), device, seconds, framework, settings, calls=counts)
+        here = _as_numbered_here(device)
+        request = tuner.Request(list(counts), here, seconds, framework, settings, calls=counts)
         with progress_bar() as report:
             outcomes = tuner.run_tuner(request, report)
         summary.say(*(f"{each.workload}: {each.failure}" for each in outcomes if each.failure))
+        if unreached := sum(not (each.winner or each.failure) for each in outcomes):
+            summary.say(f"The budget did not reach {unreached:,} of them. Run this again to go on.")
     policy.forget()
     kernels = (choice.candidate for choice in map(_choice_now, usages) if choice)
     build_missing(filter(None, kernels))  # or the next run would wait for them
@@ -59,6 +63,14 @@ def describe(usages: list[Usage], seconds: float) -> str:
     if saving < unpatched / 100:
         return f"There is little to gain: the next `tvmops run` should save up to {amount}."
     return f"The next `tvmops run` should save up to {amount}."
+
+
+def _as_numbered_here(device: Device) -> Device:
+    """The program may have set CUDA_VISIBLE_DEVICES for itself."""
+    equal = [each for each in (*devices.gpus(), devices.cpu()) if each == device]
+    if not equal:
+        raise TvmopsError(f"it used {device}, which this command cannot see")
+    return min(equal, key=lambda each: each.index != device.index)
 
 
 def _next_saving(usages: list[Usage]) -> float:

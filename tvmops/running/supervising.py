@@ -1,6 +1,7 @@
 """`tvmops run --tune`. The program is a child, so that its memory is free for the tuning."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def run_then_tune(arguments: Sequence[str], record: Path | None, budget: float) 
 def _run_to_its_end(command: list[str], environment: dict[str, str]) -> tuple[int, bool]:
     """Its status, and whether it was asked to terminate, which it may have done cleanly."""
     child = subprocess.Popen(command, env=environment, close_fds=False)
-    has_terminal, received = sys.stdin.isatty() or sys.stderr.isatty(), set()
+    has_terminal, received = os.isatty(0) or os.isatty(2), set()
 
     def forward(number: int, frame: object) -> None:
         received.add(number)

@@ -150,9 +150,10 @@ class _Run:
     _searches: dict[Workload, Search] = field(default_factory=dict)
 
     def tune(self, outcomes: Mapping[Workload, Outcome]) -> None:
-        self._records = log.read_all()
-        self._priorities = Priorities(self.request.passes, self.request.device, self._records)
-        self._winners, self._trials = log.winners_in(self._records), self._earlier_trials()
+        records = log.read_all()
+        calls = {each: n for each, n in self.request.passes.items() if not outcomes[each].failure}
+        self._priorities = Priorities(calls, self.request.device, records)
+        self._winners, self._trials = log.winners_in(records), self._earlier_trials(records)
         reached = self._open_in_order(outcomes)
         owed = sum(self._closing_seconds(search) for _, search in reached)
         reserved = self.request.reserve * (self._seconds_left() - owed)
@@ -224,11 +225,13 @@ class _Run:
         origin = schedules.unscheduled(workload.problem, request.device) if evolves else None
         return Search(workload, space, self.equipment, origin)
 
-    def _earlier_trials(self) -> dict[Workload, list[tuple[Candidate, float]]]:
+    def _earlier_trials(
+        self, records: list[Record]
+    ) -> dict[Workload, list[tuple[Candidate, float]]]:
         """With their times in µs. Those of every workload teach the model."""
         device, found = self.request.device, defaultdict(list)
         # A winner's time is from a longer, hotter run, and would look slow beside the trials'.
-        trials = [record for record in self._records if record.kind == "trial"]
+        trials = [record for record in records if record.kind == "trial"]
         for record in [] if self.request.refresh else trials:
             if record.staleness(device) or record.threads != self.equipment.threads:
                 continue
