@@ -197,7 +197,8 @@ def test_a_fusion_without_a_record_runs_where_its_core_wins(kind):
     with torch.no_grad():
         assert_same(compiled(x), net(x))
     assert fused_calls() == {DENSE: 1}
-    assert DENSE in str(tvmops.explain(compiled))
+    assert DENSE in [each.workload for each in tvmops.explain(compiled)]
+    assert "epilogue=gelu(y)" in str(tvmops.explain(compiled))
 
 
 def test_what_is_not_fused_is_inductors_own_code_and_other_passes_are_kept(kind):
@@ -304,7 +305,7 @@ def test_the_first_process_measures_and_the_second_reads_the_caches(log_dir):
 
 @pytest.mark.parametrize(
     ("model", "budget", "error"),
-    [(3, None, TypeError), (abs, -1, ValueError), (abs, "1", ValueError)],
+    [(3, None, TypeError), (abs, -1, ValueError), (abs, "soon", ValueError)],
 )
 def test_bad_arguments_are_named(model, budget, error):
     with pytest.raises(error, match="budget" if budget else "not int"):

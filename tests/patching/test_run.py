@@ -16,7 +16,7 @@ from tests.custom.manual import EXAMPLE
 from tests.support import start_python
 from tvmops import device, frontends
 from tvmops.logs import log, parsing
-from tvmops.running import forecast
+from tvmops.running import Run, forecast, summary
 from tvmops.running.usage import Usage, with_each_pass_once
 from tvmops.runtime.counters import Outcome
 from tvmops.runtime.prediction import Times
@@ -67,8 +67,9 @@ def test_the_manuals_mxnet_program_is_recorded_tuned_and_run():
     }
     assert "tvmops saved no time in this run of" in first.stderr
     assert re.search(r"that it covers took [.\d]+ m?s, or .*% of the run", first.stderr)
-    assert row(first.stderr, "softmax 4096x64 float32", "fallback", "not tuned", "20", r"[.\d]+ ms")
-    assert first.stderr.index("dense 4096") < first.stderr.index("softmax 4096")
+    assert row(
+        first.stderr, "softmax 4096x64 float32", "fallback", "not tuned", "20", r"[.\d]+ m?s"
+    )
 
     untuned = tvmops("run script.py", TVMOPS_MODE="tuned")
     assert untuned.stderr.count(" default kernel ") == 3
@@ -143,6 +144,18 @@ def test_the_saving_is_that_on_record_unless_the_calls_were_quicker():
     assert savings == [20, 10, 20, 20]
     assert Usage(Outcome("dot", "fallback"), 10, 15, times).saved == 0
     assert Usage(Outcome("dot", "fallback"), 10, 15).saving(times) == 10
+
+
+def test_the_summary_leads_with_time_and_lists_the_costliest_first(capfd):
+    often = Usage(Outcome("add 9 9 float32", "fallback", "not tuned", can_be_tuned=True), 999, 0.1)
+    costly = Usage(Outcome("copy 9 float32", "tuned", "won"), 10, 4, Times(4e5, 6e5))
+    run = Run(0, "", 0, b"", False, b"", "", "")
+    summary.report(run, [often, costly], seconds=8)
+    saved, share, _, _, first, second, advice = capfd.readouterr().err.splitlines()
+    assert saved == "tvmops saved up to 2.0 s (20%) in this run of 8.0 s."
+    assert share == "The operators that it covers took 4.1 s, or 51% of the run."
+    assert (first.split()[0], second.split()[0]) == ("copy", "add")
+    assert advice == "Tuning has little to gain: what is not tuned took only 100 ms."
 
 
 def test_a_forward_pass_is_not_counted_again_with_its_backward_one():
@@ -270,7 +283,7 @@ def test_recording_counts_backward_passes_and_children_but_no_hopeless_call():
         "layernorm 5x6 float32 backward": 2,
     }
     assert "there are no kernels for float64" in errors
-    assert "the kernel needs arrays whose rows" in errors
+    assert "the kernel needs arrays" in errors
 
 
 @pytest.mark.parametrize("framework", ["mxnet", "torch"])

@@ -275,8 +275,7 @@ def _judge(
     # A program seldom waits after each call.
     usual = timing if caller.capturing else comparison.timings.get("queued", timing)
     # Wins are picked from noisy measurements, so they are likelier to be too large than too small.
-    speedup = min(usual.speedup, timing.speedup)
-    speedup = max(1, speedup * (1 - timing.noise)) if timing.won else speedup
+    speedup = timing.speedup / (1 + timing.noise) if timing.won else timing.speedup
     times = Times(usual.native_us / (speedup or 1), usual.native_us)
     judged = functools.partial(Choice, speedup=timing.speedup, times=times)
     if not timing.won:

@@ -26,5 +26,5 @@ def parse_duration(text: str) -> float:
     found = _DURATION.fullmatch(text.strip().lower())
     seconds = float(found[1]) * _SECONDS_IN[(found[2] or "s")[0]] if found else 0
     if not 0 < seconds < 1e6:
-        raise InputError(f"{text!r} is not a duration such as 90s, 5m or 1h")
+        raise InputError(f"the budget {text!r} is not a duration such as 90s, 5m or 1h")
     return seconds
