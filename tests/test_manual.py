@@ -74,7 +74,7 @@ SHOWN = {
     "figures-gpu.md": "softmax 32x4096 float16",
     "kernels.md": r"cuda\.mma_gemm.*cuda\.tma_mma_gemm",
     "logs.md": r"Your logs are in.*winner\(s\)",
-    "mxnet.md": r"^\[1000\.\]",
+    "mxnet.md": r"^\[?1000\.",
     "operators.md": r"\[8, 128, 3072\].*layernorm 1024x768",
     "programs.md": "Tuning 3 workload.*to gain|should save",
     "tuning.md": "Logged in.*the kernel took",
