@@ -58,8 +58,8 @@ class Request:
         """The workloads, and the forward ones of those that are backward, with their calls."""
         counted: Counter[Workload] = Counter()
         for workload in self.workloads:
-            calls = self.calls.get(workload, 1)
-            counted |= Counter(dict.fromkeys(workload.passes(), calls))
+            for own in workload.passes():
+                counted[own] = max(counted[own], self.calls.get(workload, 1))
         return counted
 
 
