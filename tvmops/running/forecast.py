@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tvmops import device as devices
@@ -48,15 +49,15 @@ def tune(usages: list[Usage], budget: float) -> None:
         summary.say(*(f"{each.workload}: {each.failure}" for each in outcomes if each.failure))
         if unreached := sum(not (each.winner or each.failure) for each in outcomes):
             summary.say(f"The budget did not reach {unreached:,} of them. Run this again to go on.")
+
+
+def prepare_next_run(usages: list[Usage], seconds: float) -> str:
+    """Build its kernels, and say what it will save. `seconds` are those of the run that ended."""
     policy.forget()
-    kernels = (choice.candidate for choice in map(_choice_now, usages) if choice)
-    build_missing(filter(None, kernels))  # or the next run would wait for them
-
-
-def describe(usages: list[Usage], seconds: float) -> str:
-    """`seconds` are those of the run that has just ended."""
-    saved = sum(each.saved for each in usages)
-    saving, unpatched = _next_saving(usages), seconds + saved
+    choices = list(map(_choice_now, usages))
+    build_missing(each.candidate for each in choices if each and each.candidate)
+    saving = _next_saving(map(_decided_again, usages, choices))
+    unpatched = seconds + sum(each.saved for each in usages)
     if saving <= 0:
         return "There is nothing to gain: no kernel has beaten the framework on this program."
     amount = f"{summary.spell_seconds(saving)} ({summary.spell_share(saving, unpatched)})"
@@ -73,9 +74,9 @@ def _as_numbered_here(device: Device) -> Device:
     return min(equal, key=lambda each: each.index != device.index)
 
 
-def _next_saving(usages: list[Usage]) -> float:
+def _next_saving(usages: Iterable[Usage]) -> float:
     """A fusion that wins takes its calls away from the operator that it replaces."""
-    decided = usage.with_each_pass_once(map(_decided_again, usages))
+    decided = usage.with_each_pass_once(usages)
     fused: Counter[str] = Counter()
     for each in decided:
         fused[each.outcome.replaces] += each.calls * bool(each.times)
@@ -86,9 +87,9 @@ def _next_saving(usages: list[Usage]) -> float:
     return sum(each.saving(each.times) * unfused_share(each) for each in decided if each.times)
 
 
-def _decided_again(earlier: Usage) -> Usage:
+def _decided_again(earlier: Usage, choice: Choice | None) -> Usage:
     """With the times of the kernel that serves it now, or with none."""
-    if choice := _choice_now(earlier):
+    if choice:
         return replace(earlier, times=choice.times if choice.candidate else None)
     return replace(earlier, times=earlier.outcome.times if earlier.ran_a_kernel else None)
 

@@ -31,7 +31,7 @@ def run_then_tune(arguments: Sequence[str], record: Path | None, budget: float) 
 
         try:
             forecast.tune(usages, budget)
-            summary.say(forecast.describe(usages, seconds))
+            summary.say(forecast.prepare_next_run(usages, seconds))
         except KeyboardInterrupt:
             summary.say("The tuning was interrupted. What it had measured is in the log.")
         except (InputError, TvmopsError) as error:

@@ -33,8 +33,7 @@ class Usage:
     def seconds(self) -> float | None:
         if self.measured or not self.times:
             return self.measured or None
-        each = self.times.kernel_us if self.ran_a_kernel else self.times.framework_us
-        return self.calls * each / 1e6
+        return self._expected(self.times)
 
     @property
     def saved(self) -> float:
@@ -47,8 +46,12 @@ class Usage:
         costs both sides alike. If they take less, so does the saving.
         """
         on_record = self.calls * (times.framework_us - times.kernel_us) / 1e6
-        expected = self.calls * (times.kernel_us if self.ran_a_kernel else times.framework_us) / 1e6
-        return on_record * min(1, self.measured / expected) if self.measured else on_record
+        share = min(1, self.measured / self._expected(times)) if self.measured else 1
+        return on_record * share
+
+    def _expected(self, times: Times) -> float:
+        """The calls' seconds on the path that they took."""
+        return self.calls * (times.kernel_us if self.ran_a_kernel else times.framework_us) / 1e6
 
 
 def hand_in(run: Run) -> None:

@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     replaces: str = ""
 
 
-class Usage(ctypes.Structure):
+class _NativeCounter(ctypes.Structure):
     """It mirrors `Counter` in native/route.h."""
 
     _fields_ = (("calls", ctypes.c_int64), ("nanoseconds", ctypes.c_int64))
@@ -49,7 +49,7 @@ class Usage(ctypes.Structure):
 class Counter:
     outcome: Outcome
     calls: int = 0  # that Python has counted
-    native: Usage = field(default_factory=Usage)
+    native: _NativeCounter = field(default_factory=_NativeCounter)
 
     @property
     def address(self) -> int:
