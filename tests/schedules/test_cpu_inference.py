@@ -98,8 +98,8 @@ def test_a_float32_sum_that_cancels_is_within_rounding():
 def test_a_batch_norm_with_a_tiny_scale_is_within_tolerance(monkeypatch):
     draw = reference.sampling.draw_fused_inputs
 
-    def with_tiny_gamma(problem):
-        drawn = draw(problem)
+    def with_tiny_gamma(problem, domain):
+        drawn = draw(problem, domain)
         return drawn | {"t2": drawn["t2"] * np.float32(1e-5)}
 
     monkeypatch.setattr(reference.sampling, "draw_fused_inputs", with_tiny_gamma)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tvmops.ir.convolution import Convolution, ConvolutionPass, DataGradient, WeightGradient
 from tvmops.ir.reference import gemm, sampling
-from tvmops.ir.reference.sampling import Chunk, Example
+from tvmops.ir.reference.sampling import Example, Pool
 from tvmops.ir.reference.values import Bounded, NumpyMath
 from tvmops.ir.tensor import TensorSpec
 
@@ -43,11 +43,10 @@ def example(conv: Convolution | DataGradient) -> Example:
     totals, norms = contract(conv, images, w), np.sqrt(image_squares * weight_squares)
     errors = gemm.error_bound(conv, totals, norms, lambda: contract(conv, images * images, w * w))
 
-    def accumulators(chunk: Chunk) -> Bounded:
-        pooled_chunk = picks[chunk[0]], chunk[1]
-        return Bounded(totals[pooled_chunk], errors[pooled_chunk])
-
-    return gemm.with_epilogue(conv, {images_spec.name: pool[picks], "weight": weight}, accumulators)
+    operands = {images_spec.name: pool[picks], "weight": weight}
+    return gemm.with_epilogue(
+        conv, operands, lambda chunk: Bounded(totals[chunk], errors[chunk]), Pool(0, picks)
+    )
 
 
 def wgrad_example(conv: WeightGradient) -> Example:

@@ -12,7 +12,7 @@ _TO_NEAREST = 0.5 + EPSILON["bfloat16"]  # in roundings; half precision is round
 
 def example(problem: Elementwise) -> Example:
     inputs = {each.name: sampling.normal(each.spec(problem.shape)) for each in problem.operands}
-    inputs |= sampling.draw_fused_inputs(problem)
+    inputs |= sampling.draw_fused_inputs(problem, problem.domain)
     views = sampling.broadcast(problem.tensors, inputs, problem.shape)
     outputs = {each.name: Expected.empty(problem.shape) for each in problem.outputs}
 

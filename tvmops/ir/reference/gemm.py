@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tvmops.ir.gemm import Contraction, Gemm
 from tvmops.ir.problem import UNFUSED
 from tvmops.ir.reference import sampling
-from tvmops.ir.reference.sampling import Arrays, Chunk, Example, Expected
+from tvmops.ir.reference.sampling import Arrays, Chunk, Example, Expected, Pool
 from tvmops.ir.reference.values import Bounded, BoundedMath
 from tvmops.ir.tensor import EPSILON, TensorSpec
 
@@ -26,7 +26,9 @@ _TF32_ERROR = 2 * 2.0**-10
 def example(gemm: Gemm) -> Example:
     # An epilogue is checked best on accumulators near one.
     scale = 1 if gemm.fusion == UNFUSED else max(1, gemm.sizes.k) ** -0.5
-    return with_epilogue(gemm, *(_of_views if gemm.strides else _from_pools)(gemm, scale))
+    if gemm.strides:
+        return with_epilogue(gemm, *_of_views(gemm, scale))
+    return with_epilogue(gemm, *_from_pools(gemm, scale))
 
 
 def error_bound(
@@ -43,20 +45,29 @@ def error_bound(
     return error
 
 
-def with_epilogue(problem: Contraction, operands: Arrays, accumulators: Accumulators) -> Example:
-    inputs, y = sampling.draw_fused_inputs(problem), Expected.empty(problem.domain)
-    views = sampling.broadcast(problem.fusion.inputs, inputs, problem.domain)
+def with_epilogue(
+    problem: Contraction, operands: Arrays, accumulators: Accumulators, pool: Pool | None = None
+) -> Example:
+    """With a pool, the accumulators are its members', and the fused inputs repeat alike."""
+    domain = pool.shape(problem.domain) if pool else problem.domain
+    inputs, y = sampling.draw_fused_inputs(problem, domain), Expected.empty(domain)
+    views = sampling.broadcast(problem.fusion.inputs, inputs, domain)
 
     def solve(chunk: Chunk) -> None:
         others = sampling.exact_in(chunk, views)
         exact = problem.fusion.after(BoundedMath(), accumulators(chunk), others)
         y.fill(chunk, exact, problem.dtype)
 
-    sampling.in_threads(solve, sampling.chunks(problem.domain))
+    sampling.in_threads(solve, sampling.chunks(domain))
+    if pool:
+        y = Expected(*map(pool.expand, y))
+        for each in problem.fusion.inputs:
+            expanded = pool.expand(inputs[each.name].reshape(each.broadcast_shape(domain)))
+            inputs[each.name] = expanded.reshape(each.spec(problem.domain).shape)
     return Example(operands | inputs, {problem.result: y})
 
 
-def _from_pools(gemm: Gemm, scale: float) -> tuple[Arrays, Accumulators]:
+def _from_pools(gemm: Gemm, scale: float) -> tuple[Arrays, Accumulators, Pool | None]:
     (batch, m, n, k), rng = gemm.sizes, np.random.default_rng()
 
     def draw(rows: int, scale: float) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -73,15 +84,18 @@ def _from_pools(gemm: Gemm, scale: float) -> tuple[Arrays, Accumulators]:
     a, b = a_pool.astype(np.float64), b_pool.astype(np.float64)
     totals, errors = _multiply(gemm, a, b.T)
 
+    # In a batch, equal rows of a meet different matrices of b.
+    pool, solved = (Pool(1, rows[0]), np.arange(len(a))[None]) if batch == 1 else (None, rows)
+
     def accumulators(chunk: Chunk) -> Bounded:
-        i, j = rows[chunk][:, :, None], columns[chunk[0], None]
+        i, j = solved[chunk][:, :, None], columns[chunk[0], None]
         return Bounded(totals[i, j], errors[i, j])
 
     operands = {
         "a": expand(a_pool, rows, gemm.transpose_a),
         "b": expand(b_pool, columns, not gemm.transpose_b),
     }
-    return operands, accumulators
+    return operands, accumulators, pool
 
 
 def _of_views(gemm: Gemm, scale: float) -> tuple[Arrays, Accumulators]:

@@ -163,7 +163,7 @@ def _draw(problem: Reduction) -> Arrays:
     """Random arguments. For a backward formula, also what the forward kernel would have saved."""
     formula = problem.formula.forward
     forward = replace(problem, formula=formula or problem.formula)
-    inputs = sampling.draw_fused_inputs(problem)
+    inputs = sampling.draw_fused_inputs(problem, problem.domain)
     wanted = {each for each in (*forward.inputs, *problem.inputs) if each.name not in inputs}
     inputs |= {each.name: sampling.normal(each) for each in wanted}
     for name in {

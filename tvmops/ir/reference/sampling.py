@@ -51,6 +51,20 @@ class Example:
     outputs: dict[str, Expected]
 
 
+class Pool(NamedTuple):
+    """The slices along an axis repeat a few distinct ones, and only those need solving."""
+
+    axis: int
+    picks: NDArray[Any]  # each slice's place in the pool
+
+    def shape(self, whole: Shape) -> Shape:
+        return *whole[: self.axis], len(np.unique(self.picks)), *whole[self.axis + 1 :]
+
+    def expand(self, members: NDArray[Any]) -> NDArray[Any]:
+        """An array that broadcasts along the axis stays as it is."""
+        return members if members.shape[self.axis] == 1 else members.take(self.picks, self.axis)
+
+
 def in_threads(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> list[Result]:
     def quietly(piece: Piece) -> Result:
         with np.errstate(all="ignore"):  # an expression may overflow, or leave its domain
@@ -88,7 +102,7 @@ def rounding(values: NDArray[Any], dtype: str) -> NDArray[Any]:
     return distance
 
 
-def draw_fused_inputs(problem: Problem) -> Arrays:
+def draw_fused_inputs(problem: Problem, domain: Shape) -> Arrays:
     """Normal numbers, but positive ones for a divisor, a root or a logarithm."""
     fusion = problem.fusion
     parts = (*parts_of(fusion.prologue), *parts_of(fusion.epilogue))
@@ -96,7 +110,7 @@ def draw_fused_inputs(problem: Problem) -> Arrays:
     positive = names_in(
         *(each.arguments[-1] for each in calls if each.function in ("/", "log", "sqrt", "rsqrt"))
     )
-    drawn = {each.name: normal(each.spec(problem.domain)) for each in fusion.inputs}
+    drawn = {each.name: normal(each.spec(domain)) for each in fusion.inputs}
     for values in (drawn[name] for name in positive if name in drawn):
         values[...] = np.abs(values.astype(np.float32)) + 0.5
     return drawn
