@@ -19,9 +19,9 @@ from tvmops.display import new_table, progress_bar, show
 from tvmops.errors import InputError, TvmopsError
 from tvmops.logs import log, parsing
 from tvmops.ops.operator import Workload
-from tvmops.runtime import policy
 from tvmops.tuning.budget import parse_duration
 from tvmops.tuning.priorities import Priorities
+from tvmops.tuning.seeds import Seeds
 from tvmops.tuning.targets import Target, parse_target
 
 
@@ -153,12 +153,8 @@ def _gpus_at(text: str) -> list[Device]:
 
 
 def _logged_workloads(device: Device) -> list[Workload]:
-    logged = [
-        workload
-        for text, records in log.winners_in(log.read_all()).items()
-        for workload in [parsing.parse_workload(text)]
-        if any(policy.candidate_of(record, workload, device) for record in records)
-    ]
+    seeds = Seeds(log.read_all(), device)
+    logged = [each for each in map(parsing.parse_workload, seeds.workloads) if seeds.of(each, each)]
     if not logged:
         raise TvmopsError(f"the logs hold nothing to refresh on {device}")
     return logged

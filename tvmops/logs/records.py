@@ -1,6 +1,6 @@
 """One line of a tuning log. docs/logs.md describes the format."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Protocol
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -69,6 +69,13 @@ class Comparison(Struct, frozen=True, gc=False):
 
     def is_accurate(self, dtype: str) -> bool:
         return self.tuned_error <= max(2 * self.native_error, EPSILON[dtype])
+
+
+class KernelName(Protocol):
+    @property
+    def family(self) -> str: ...
+    @property
+    def config(self) -> dict[str, int | str]: ...
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -9,7 +9,7 @@ from tvmops import schedules
 from tvmops.device import Device
 from tvmops.errors import TvmopsError
 from tvmops.logs import log
-from tvmops.logs.records import MARGIN, Comparison, Record, Settings
+from tvmops.logs.records import MARGIN, Comparison, KernelName, Record, Settings
 from tvmops.ops.dense import synonym
 from tvmops.ops.operator import Workload
 from tvmops.runtime import prediction
@@ -65,7 +65,7 @@ def winners() -> dict[str, list[Record]]:
     return log.winners_in(log.read_all(_CHECKED_AT_FIRST_CALL))
 
 
-def candidate_of(record: Record, workload: Workload, device: Device) -> Candidate | None:
+def candidate_of(record: KernelName, workload: Workload, device: Device) -> Candidate | None:
     """The kernel with the record's config, if it can run here."""
     family = schedules.named(record.family)
     if family is None or family.kind != device.kind:

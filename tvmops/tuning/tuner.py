@@ -25,12 +25,14 @@ from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.pools import FrameworkWorker, framework_workers
 from tvmops.tuning.priorities import Priorities
 from tvmops.tuning.search import Equipment, Search
+from tvmops.tuning.seeds import Seeds
 from tvmops.worker import Worker
 
 _COMPARING_SHARE = 0.3  # of the budget, for play-offs and comparisons with frameworks
 _COMPARISON_SECONDS = (0.3, 3.0)
 _GPU_REFRESH_SECONDS = 0.8  # of a comparison; a GPU's times vary far less than a CPU's
 _COMPILING_SECONDS = {"cuda": 1.5, "cpu": 4.0}  # that a framework's compiler takes over a workload
+_NEIGHBOURS = 3  # whose configs a search begins with
 _SEARCHING_SHARE = 0.5  # of the budget, which minor workloads leave to the search
 
 
@@ -110,8 +112,15 @@ class WorkerPool:
             peers = self._stack.enter_context(
                 framework_workers(self._device, self._framework, self._settings)
             )
-            for peer in peers:
-                peer.run(framework_benchmark.build_native_libraries)
+            background = futures.ThreadPoolExecutor()
+            hooks = [
+                background.submit(peer.run, framework_benchmark.build_native_libraries)
+                for peer in peers
+            ]
+            background.shutdown(wait=False)
+            # A GPU is searched while the hooks build. A peer's next call waits for its own.
+            for hook in hooks if self._device.kind == "cpu" else ():
+                hook.result()
             for builder in starting:
                 builder.result()
             self._started = builders, measurer, evolver, peers
@@ -135,9 +144,11 @@ class WorkerPool:
 
 def _count_threads(peers: list[FrameworkWorker], workload: Workload, device: Device) -> int:
     """A CPU search uses as many threads as the first framework would give the kernel."""
+    if device.kind != "cpu":
+        return 0
     if peers:
         return peers[0].run(framework_benchmark.caller, workload, device).settings.threads
-    return usable_cores() if device.kind == "cpu" else 0
+    return usable_cores()
 
 
 @dataclass
@@ -153,7 +164,8 @@ class _Run:
         records = log.read_all()
         calls = {each: n for each, n in self.request.passes.items() if not outcomes[each].failure}
         self._priorities = Priorities(calls, self.request.device, records)
-        self._winners, self._trials = log.winners_in(records), self._earlier_trials(records)
+        self._known = Seeds(records, self.request.device)
+        self._trials = self._earlier_trials(records)
         reached = self._open_in_order(outcomes)
         owed = sum(self._closing_seconds(search) for _, search in reached)
         reserved = self.request.reserve * (self._seconds_left() - owed)
@@ -243,16 +255,8 @@ class _Run:
         return found
 
     def _logged(self, search: Search, other: Workload | None = None) -> list[Candidate]:
-        """The configs that won this workload, or the other: this device's, then the latest."""
-        device, workload = self.request.device, other or search.workload
-        won = [each for each in self._winners.get(str(workload), ()) if each.is_of(workload)]
-        won.sort(key=lambda record: record.device != device.name)
-        found = (policy.candidate_of(record, search.workload, device) for record in won)
-        return [
-            each
-            for each in dict.fromkeys(found)
-            if each and (search.admits(each) or self.request.evolves)
-        ]
+        found = self._known.of(other or search.workload, search.workload)
+        return [each for each in found if search.admits(each) or self.request.evolves]
 
     def _defaults(self, search: Search) -> list[Candidate]:
         defaults = schedules.defaults(search.workload.problem, self.request.device)
@@ -260,8 +264,13 @@ class _Run:
 
     def _seeds(self, search: Search) -> list[Candidate]:
         """Another device's winner is likelier to be good here than the default is."""
-        found = [*self._logged(search)[:2], *self._of_core(search), *self._defaults(search)]
-        return list(dict.fromkeys(found))
+        defaults, logged = self._defaults(search), self._logged(search)[:2]
+        found = [*logged, *self._of_core(search), *defaults[:1], *self._of_neighbours(search)]
+        return list(dict.fromkeys([*found, *defaults]))
+
+    def _of_neighbours(self, search: Search) -> list[Candidate]:
+        found = dict.fromkeys(self._known.of_neighbours(search.workload))
+        return list(filter(search.admits, found))[:_NEIGHBOURS]
 
     def _of_core(self, search: Search) -> list[Candidate]:
         workload = search.workload
