@@ -13,6 +13,7 @@ from tvmops.schedules.cpu.reduce.families import CpuSplitRows, CpuWholeRows
 from tvmops.schedules.cpu.reduce.total import CpuTotal
 from tvmops.schedules.cuda.attention.families import MmaAttention, MmaAttentionBackward
 from tvmops.schedules.cuda.attention.hopper import HopperAttention
+from tvmops.schedules.cuda.attention.hopper_backward import HopperAttentionBackward
 from tvmops.schedules.cuda.gemm.depthwise import Depthwise
 from tvmops.schedules.cuda.gemm.depthwise_wgrad import DepthwiseWgrad
 from tvmops.schedules.cuda.gemm.fma import FmaGemm
@@ -55,6 +56,7 @@ FAMILIES: list[AnyFamily] = [
     MmaAttention(),
     MmaAttentionBackward(),
     HopperAttention(),  # after those, until a GPU has measured it
+    HopperAttentionBackward(),
     GenericCudaAttention(),
     CpuTotal(),
     CpuWholeRows(),

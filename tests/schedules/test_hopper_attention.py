@@ -96,7 +96,7 @@ def test_what_it_leaves_to_the_other_families():
     others = heads("float32"), heads("float16 mask"), heads(queries=1), heads(width=264), broadcast
     for problem in others:
         assert families(problem) == ["cuda.mma_attention"]
-    assert families(heads("float16 backward")) == ["cuda.mma_attention_backward"]
+    assert FAMILY.name not in families(heads("float16 backward"))
     assert families(heads(), device.nominal_gpu(120)) == ["cuda.mma_attention"]
 
 

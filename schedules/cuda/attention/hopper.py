@@ -107,19 +107,7 @@ class HopperAttention(Family[Attention, Variant, Config]):
     }
 
     def variant(self, problem: Attention, device: Device) -> Variant | None:
-        is_own = (
-            device.arch == "sm_90a"
-            and problem.dtype in ("float16", "bfloat16")
-            and not (problem.backward or problem.mask)
-            and problem.has_work
-            and problem.sizes.queries >= CONSUMER_ROWS
-            and max(problem.width, problem.value_width) <= _WIDEST
-            and has_vectors(problem)
-            and counts_in_32_bits(problem)
-            and not _is_broadcast(problem)
-        )
-        is_grouped = problem.sizes.heads > problem.sizes.key_heads
-        return Variant(problem.unsized, is_grouped) if is_own else None
+        return None if problem.backward else hopper_variant(problem, device, _WIDEST)
 
     def fits(self, config: Config, variant: Variant, device: Device) -> bool:
         shared = SharedLayout(variant.problem, config).nbytes + RESERVED_BYTES
@@ -154,11 +142,28 @@ class HopperAttention(Family[Attention, Variant, Config]):
         return attention(config, variant, device)
 
 
+def hopper_variant(problem: Attention, device: Device, widest: int) -> Variant | None:
+    """Of either pass, if it suits TMA and wgmma."""
+    is_own = (
+        device.arch == "sm_90a"
+        and problem.dtype in ("float16", "bfloat16")
+        and not problem.mask
+        and problem.has_work
+        and problem.sizes.queries >= CONSUMER_ROWS
+        and max(problem.width, problem.value_width) <= widest
+        and has_vectors(problem)
+        and counts_in_32_bits(problem)
+        and not _is_broadcast(problem)
+    )
+    is_grouped = problem.sizes.heads > problem.sizes.key_heads
+    return Variant(problem.unsized, is_grouped) if is_own else None
+
+
 def _is_broadcast(problem: Attention) -> bool:
     """The driver's manual does not promise that a tensor map may step by zero."""
     return any(
         size > 1 and stride == 0
-        for name in "qkv"
+        for name in ("q", "k", "v", *["dy"] * problem.backward)
         for size, stride in zip(problem.shape(name), problem.view(name).strides, strict=False)
     )
 
