@@ -42,7 +42,7 @@ class HopperLaunch:
         """Yields its shared memory."""
         # Registers change hands only between whole warpgroups.
         shape = self._blocks, 32 * self._warps + WARPGROUP, 1, self._config.resident, shared_bytes
-        with self._kernel.launcher.pdl_launch(*shape) as (self._block, self._thread):
+        with self._kernel.pdl_launch(*shape) as (self._block, self._thread):
             yield T.alloc_buffer((shared_bytes // 2,), "uint16", scope="shared.dyn", align=1024)
 
     def prepare(self, pipelines: Iterable[Pipeline], tensor_maps: Iterable[TensorMap]) -> None:

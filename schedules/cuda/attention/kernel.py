@@ -70,8 +70,13 @@ class AttentionKernel(AttentionOperands):
         self._views = dict(zip(problem.operands, problem.views, strict=True))
         self._views |= {each.name: _view_of(each) for each in scratch}
         self.sizes = AttentionSizes(*map(narrow, problem.sizes))
-        self.by_group = FastDivmod.of(self.group) if variant.is_grouped else None
-        self.group = self.by_group.divisor if self.by_group else 1
+        self._is_grouped = variant.is_grouped
+        self.group = narrow(self.group) if variant.is_grouped else 1
+
+    def pdl_launch(self, *shape: Any) -> contextlib.AbstractContextManager[tuple[Any, Any]]:
+        """Two kernels must not share a `FastDivmod`, so each gets its own `by_group`."""
+        self.by_group = FastDivmod.of(self.group) if self._is_grouped else None
+        return self.launcher.pdl_launch(*shape)
 
     def array(self, operand: str) -> Any:
         return self.arrays[self._views[operand].array]
@@ -104,7 +109,7 @@ class AttentionKernel(AttentionOperands):
         schedule = self.tile_scheduler(tiles, stacks)
         key_heads = FastDivmod.of(sizes.key_heads)
         shape = tiling.threads, 1, layout.resident_blocks(self.device), layout.shared_bytes
-        with self.launcher.pdl_launch(stacks * tiles, *shape) as (block, thread):
+        with self.pdl_launch(stacks * tiles, *shape) as (block, thread):
             tile, stack = schedule(block)
             if has_keys and self.problem.causal:  # the first keys are seen by the most queries
                 tile = tiles - 1 - tile

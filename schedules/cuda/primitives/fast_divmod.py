@@ -20,7 +20,10 @@ class FastDivmod(NamedTuple):
 
     @staticmethod
     def of(divisor: Any) -> "FastDivmod":
-        """Call it outside a kernel, so that the host does the long division."""
+        """Call it outside a kernel, so that the host does the long division.
+
+        If two kernels used one, TVM would widen it on the host, and it cannot pass a uint64.
+        """
         if isinstance(divisor, int):
             shift = 31 + (divisor - 1).bit_length()
             return FastDivmod(divisor, -(-(1 << shift) // divisor), shift)
