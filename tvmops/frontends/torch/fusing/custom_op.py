@@ -8,6 +8,7 @@ import wrapt
 from torch import Tensor, fx
 from torch._inductor import graph, ir, lowering
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Format = Literal["contiguous", "channels_last", "as traced"]
 Function = Callable[[Sequence[Tensor], Sequence[Any]], Any]
@@ -72,7 +73,16 @@ def _as_convolutions(find: Callable[[], Any], owner: Any, *_: object) -> Any:
     for node in ours:
         node.target = FUSED
         preferring.update(node.users)
+    # A single head would get a stride of 1, for which attention's CUDA kernels refuse to launch.
+    for node in owner.module.graph.nodes:
+        if "scaled_dot_product" in str(node.target):
+            preferring.difference_update(filter(_has_one_channel, node.all_input_nodes))
     return preferring
+
+
+def _has_one_channel(node: fx.Node) -> bool:
+    shape: Any = getattr(node.meta.get("val"), "shape", ())
+    return len(shape) == 4 and statically_known_true(shape[1] == 1)
 
 
 # `torch.library.custom_op` would add microseconds to each call.
