@@ -27,6 +27,14 @@ def with_two_masks(q, k, v, is_seen):
     return torch.bmm(functional.softmax(scores, dim=-1, dtype=torch.float32).to(q.dtype), v[0])
 
 
+def in_windows(q, k, v, is_seen):
+    """As Swin's shifted windows are masked."""
+    scores = (q @ k.mT + is_seen.to(q.dtype)).view(1, 2, 3, 21, 21)
+    by_window = q.new_zeros(1, 2, 1, 21, 21)
+    by_window[0, 1, 0, :, 9:] = 1
+    return (scores + -100 * by_window).view(-1, 3, 21, 21).softmax(-1) @ v
+
+
 def reading_the_weights(q, k, v, is_seen):
     weights = (q @ k.mT).softmax(-1)
     return weights @ v + weights[..., :16]
@@ -61,7 +69,13 @@ def attention_calls(spelling, trains):
 
 @pytest.mark.parametrize(
     ("spelling", "trains"),
-    [(own_operator, True), (filled, True), (with_two_masks, False), (with_two_masks, True)],
+    [
+        (own_operator, True),
+        (filled, True),
+        (with_two_masks, False),
+        (with_two_masks, True),
+        (in_windows, False),
+    ],
 )
 def test_one_kernel_serves_each_pass(spelling, trains):
     assert attention_calls(spelling, trains) == 1 + trains
@@ -70,3 +84,84 @@ def test_one_kernel_serves_each_pass(spelling, trains):
 @pytest.mark.parametrize("spelling", [reading_the_weights, changing_a_key])
 def test_what_a_kernel_cannot_compute_stays(spelling):
     assert attention_calls(spelling, trains=False) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("spelling", [filled, in_windows])
+def test_masks_in_half_precision_on_a_gpu(spelling, dtype):
+    torch.compiler.reset()
+    arrays = [torch.randn(SHAPE, device="cuda").to(dtype) / 2 for _ in range(3)]
+    is_seen = torch.rand(21, 21, device="cuda") < 0.7
+    with tvmops.mode("tuned"):
+        found = tvmops.compile(spelling, budget=0)(*arrays, is_seen)
+    exact = spelling(*(each.double() for each in arrays), is_seen)
+    assert (found - exact).norm() <= 2 * (spelling(*arrays, is_seen) - exact).norm()
+    assert any("attention" in text for text in tvmops.stats())
+
+
+def lower_triangle():
+    return torch.arange(21)[:, None] >= torch.arange(21)
+
+
+def changed_through_a_view():
+    mask = torch.ones(21, 21, dtype=torch.bool)
+    mask[3][5:] = False
+    return mask
+
+
+def served_workload(make_mask):
+    def attend(q, k, v):
+        k, v = (x[:, :, None].expand(2, 3, 2, 21, 16).reshape(q.shape) for x in (k, v))
+        return functional.scaled_dot_product_attention(q, k, v, make_mask())
+
+    torch.compiler.reset()
+    arrays = [torch.randn(2, heads, 21, 16) for heads in (6, 3, 3)]
+    with tvmops.mode("tuned"):
+        torch.testing.assert_close(tvmops.compile(attend, budget=0)(*arrays), attend(*arrays))
+    (workload,) = (text for text in tvmops.stats() if "attention" in text)
+    return workload
+
+
+@pytest.mark.parametrize(
+    ("make_mask", "words"),
+    [
+        (lambda: lower_triangle() & torch.ones((), dtype=torch.bool), " causal"),
+        (lambda: torch.where(lower_triangle(), 0, torch.finfo().min), " causal"),
+        (lambda: (torch.arange(21)[:, None] >= 0).expand(2, 1, 21, 21), ""),
+    ],
+)
+def test_a_constant_mask_and_repeated_key_heads_become_flags(make_mask, words):
+    assert served_workload(make_mask) == f"attention 2x6x21x16 2x3x21x16 2x3x21x16 float32{words}"
+
+
+@pytest.mark.parametrize(
+    "make_mask",
+    [
+        lambda: lower_triangle().T.contiguous(),
+        lambda: torch.where(lower_triangle(), 0, -3.0),
+        lambda: torch.rand(21, 21) < 2,
+        changed_through_a_view,
+    ],
+)
+def test_any_other_mask_stays(make_mask):
+    assert " mask" in served_workload(make_mask)
+
+
+@pytest.mark.gpu
+def test_one_head_of_attention_trains_between_convolutions():
+    def network(x, weight, mix):
+        pixels = functional.conv2d(x, weight, padding=1).flatten(2).mT[:, None] @ mix
+        y = functional.scaled_dot_product_attention(pixels, pixels * 2, pixels * 3)
+        return functional.conv2d(y.mT.reshape(x.shape), weight, padding=1)
+
+    torch.compiler.reset()
+    shapes = (1, 512, 8, 8), (512, 512, 3, 3), (512, 512)
+    arrays = [torch.randn(each, device="cuda").bfloat16().div(32) for each in shapes]
+    arrays = [each.requires_grad_() for each in arrays]
+    with tvmops.mode("tuned"):
+        found = torch.autograd.grad(tvmops.compile(network, budget=0)(*arrays).sum(), arrays)
+    for ours, theirs in zip(
+        found, torch.autograd.grad(network(*arrays).sum(), arrays), strict=True
+    ):
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()
