@@ -51,6 +51,10 @@ class TorchBenchmarking(BenchmarkAdapter):
     def in_tf32(self) -> contextlib.AbstractContextManager[object]:
         return precision.allowing_tf32()
 
+    def empty_cache(self, device: Device) -> None:
+        if device.kind == "cuda":
+            torch.cuda.empty_cache()
+
     def waiter(self, device: Device) -> Callable[[], object] | None:
         if device.kind == "cpu":
             return None

@@ -43,6 +43,7 @@ class TorchHook(Hook):
         sources = [Path(__file__).parent / "native" / name for name in ("aten.cc", "functions.cc")]
         options = [
             *("-std=c++20", "-fvisibility=hidden", f"-I{_FOLDER / 'include'}"),
+            "-DAT_PER_OPERATOR_HEADERS",
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
             *(f"-L{_FOLDER / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"),
         ]

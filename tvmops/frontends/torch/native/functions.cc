@@ -7,11 +7,15 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SequenceNumber.h>
-#include <ATen/autocast_mode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "tensors.h"
+
+// From ATen/autocast_mode.h, which includes every operator and takes seconds to compile.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+}
 
 // From torch/csrc/autograd/python_variable.h, which needs Python's headers.
 extern PyObject *THPVariableClass, *ParameterClass;
