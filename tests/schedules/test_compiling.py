@@ -13,8 +13,8 @@ from tvmops.schedules.cuda.gemm import hopper
 
 FAMILIES_BY_CAPABILITY = {
     80: ["cuda.mma_gemm"],
-    90: ["cuda.hopper_gemm", "cuda.mma_gemm"],
-    120: ["cuda.mma_gemm"],
+    90: ["cuda.hopper_gemm", "cuda.tma_mma_gemm", "cuda.mma_gemm"],
+    120: ["cuda.tma_mma_gemm", "cuda.mma_gemm"],
 }
 TRAINING = [
     *(f"dot 4096x4096 4096x4096 float32 tf32 {words}" for words in ("", "transpose_a")),
@@ -47,10 +47,9 @@ def test_every_cuda_family_compiles_for_each_architecture_that_it_claims(worker,
     gpu = device.nominal_gpu(capability)
     candidates = schedules.defaults(parse_workload(text).problem, gpu)
     expected = FAMILIES_BY_CAPABILITY[capability]
-    if capability >= 90 and "float32" not in text:
-        expected = [*expected, "cuda.tma_mma_gemm"]
-    names = [each.family.name for each in candidates[:-1]]
-    assert names == expected or ("float32" in text and names == [*expected, "cuda.fma_gemm"])
+    if "float32" in text:
+        expected = ["cuda.hopper_gemm"] * (capability == 90) + ["cuda.fma_gemm", "cuda.mma_gemm"]
+    assert [each.family.name for each in candidates[:-1]] == expected
     for candidate in candidates:
         used = checks.resources(worker, candidate)
         assert used.code_bytes > 1000
@@ -60,18 +59,16 @@ def test_every_cuda_family_compiles_for_each_architecture_that_it_claims(worker,
 
 @pytest.mark.parametrize("capability", FAMILIES_BY_CAPABILITY)
 def test_the_defaults_for_training_do_not_spill(worker, capability, sample):
-    gpu, best = device.nominal_gpu(capability), FAMILIES_BY_CAPABILITY[capability][0]
+    gpu = device.nominal_gpu(capability)
     for text in sample(TRAINING, 2):
-        defaults = schedules.defaults(parse_workload(text).problem, gpu)
-        own = [each for each in defaults if isinstance(each.family, type(schedules.named(best)))]
-        assert own
-        for candidate in own:
+        for candidate in schedules.defaults(parse_workload(text).problem, gpu)[:2]:
             assert checks.resources(worker, candidate).spilled_bytes == 0, (text, candidate)
 
 
-def test_the_mma_default_leaves_registers_for_a_residual_of_odd_rows(worker):
+@pytest.mark.parametrize("capability", FAMILIES_BY_CAPABILITY)
+def test_the_default_leaves_registers_for_a_residual_of_odd_rows(worker, capability):
     text = "dense 4097x4096 4099x4096 float16 bias activation=gelu epilogue=y+r r=4097x4099"
-    default = schedules.defaults(parse_workload(text).problem, device.nominal_gpu(80))[0]
+    default = schedules.defaults(parse_workload(text).problem, device.nominal_gpu(capability))[0]
     assert checks.resources(worker, default).spilled_bytes == 0
 
 

@@ -53,10 +53,8 @@ def test_one_query_is_split_along_a_long_cache(target):
 @pytest.mark.parametrize("capability", [80, 90, 120])
 def test_the_suites_defaults_compile_and_do_not_spill(worker, sample, capability):
     for text in sample(attention.suite("cuda"), 1):
-        candidate = schedules.defaults(
-            parse_workload(text).problem, device.nominal_gpu(capability)
-        )[0]
-        assert "mma" in candidate.family.name
+        found = schedules.defaults(parse_workload(text).problem, device.nominal_gpu(capability))
+        (candidate,) = (each for each in found if "mma" in each.family.name)
         allowed = 32 if "float32" in text else 0  # bytes
         assert checks.resources(worker, candidate).spilled_bytes <= allowed, (text, str(candidate))
 

@@ -38,6 +38,8 @@ def assert_right(target, candidate, problem):
     [
         # The emulated GPU has four multiprocessors, so a persistent block takes several tiles.
         ("1x4x330", "1x2x300", (40, 40), "bfloat16 causal", Config(2, 64, 3, 1, persistent=1)),
+        ("1x1x70", "1x1x197", (64, 64), "bfloat16", Config(1, 112)),
+        ("1x1x130", "1x1x250", (64, 64), "float16 causal", Config(2, 208, pingpong=1)),
         ("1x1x200", "1x1x290", (128, 72), "float16", Config(3, 64, 2, pingpong=1)),
     ],
 )
@@ -91,7 +93,7 @@ def test_what_it_leaves_to_the_other_families():
         return problem_of(f"2x4x{queries}", "2x4x512", (width, width), options)
 
     for width in range(8, 257, 8):
-        assert families(heads(width=width)) == ["cuda.mma_attention", FAMILY.name]
+        assert families(heads(width=width)) == [FAMILY.name, "cuda.mma_attention"]
     broadcast = heads().with_views(k=View.of("k", (2, 1, 512, 64)))
     others = heads("float32"), heads("float16 mask"), heads(queries=1), heads(width=264), broadcast
     for problem in others:

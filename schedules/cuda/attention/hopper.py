@@ -100,7 +100,7 @@ class HopperAttention(Family[Attention, Variant, Config]):
     config_type = Config
     choices = {
         "consumers": tuple(_REGISTERS),
-        "tile_n": (64, 96, 128, 160, 192),
+        "tile_n": (64, 96, 112, 128, 160, 192, 208),
         "stages": (2, 3),
         "pingpong": (0, 1),
         "persistent": (0, 1),

@@ -105,6 +105,8 @@ class Config:
 
 _LARGEST = Config(128, 256, 2, stages=4, cluster_m=2, cluster_n=1, group=8)
 _LARGEST_SWAPPED = Config(256, 128, 2, stages=4, cluster_m=1, cluster_n=2, group=8)
+#: An epilogue that loads a full input from unaligned rows spills with any larger tile.
+_FOR_NARROW_LOADS = Config(128, 64, 2, stages=8, cluster_m=1, cluster_n=1, group=8)
 _FOR_FEW_FILTERS = [Config(64, 256, 1, 4, 1, 2, group=8), Config(256, 64, 2, 4, 2, 1, group=8)]
 _FOR_DEEP_K = [
     Config(tile_m, tile_n, consumers, stages, 1, 1, group=8, waves=waves)
@@ -180,8 +182,11 @@ class HopperGemm(TensorCoreFamily[Config]):
                 return config
         # A phase's tiles are shallow, and slow to store. With few stages, two blocks take turns.
         stages = 4 if variant.phases > 1 else 8
+        first = [largest]
+        if variant.loads_full_inputs_to_registers:
+            first = [] if variant.has_whole_y_vectors else [_FOR_NARROW_LOADS]
         for config in [
-            largest,
+            *first,
             Config(128, 128, 2, stages=6, cluster_m=1, cluster_n=1, group=8),
             *(_FOR_FEW_FILTERS if isinstance(problem, ConvolutionPass) else []),
             Config(64, 128, 1, stages, cluster_m=1, cluster_n=1, group=8),

@@ -120,14 +120,18 @@ class Variant:
 
     @property
     def has_hungry_epilogue(self) -> bool:
-        """Whether its inputs take more registers than 128 accumulators leave.
+        """Whether its inputs take more registers than 128 accumulators leave."""
+        return len(self.problem.fusion.inputs) > 2 or self.loads_full_inputs_to_registers
 
-        Only one full input, in whole vectors, comes in through the subtiles. See `Residual`.
-        """
-        inputs, dtype = self.problem.fusion.inputs, self.problem.dtype
-        full = [each.dtype for each in inputs if each.is_full]
-        is_residual = full == [dtype] and self.y_vector * ITEM_BYTES[dtype] == 16
-        return len(inputs) > 2 or (bool(full) and not is_residual)
+    @property
+    def loads_full_inputs_to_registers(self) -> bool:
+        """Only one full input, in whole vectors, comes in through the subtiles. See `Residual`."""
+        full = [each.dtype for each in self.problem.fusion.inputs if each.is_full]
+        return bool(full) and not (full == [self.problem.dtype] and self.has_whole_y_vectors)
+
+    @property
+    def has_whole_y_vectors(self) -> bool:
+        return self.y_vector * ITEM_BYTES[self.problem.dtype] == 16
 
     def has_split_k_workspace(self, config: Tiled) -> bool:
         """A wgrad always has one, since adding it up is what puts n into the weight's order."""
