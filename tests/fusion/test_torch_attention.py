@@ -110,6 +110,13 @@ def changed_through_a_view():
     return mask
 
 
+def changed_by_an_operator():
+    mask = torch.ones(21, 21, dtype=torch.int32)
+    rows = mask[3:]
+    rows &= torch.arange(21, dtype=torch.int32)
+    return mask > 0
+
+
 def served_workload(make_mask):
     def attend(q, k, v):
         k, v = (x[:, :, None].expand(2, 3, 2, 21, 16).reshape(q.shape) for x in (k, v))
@@ -126,7 +133,7 @@ def served_workload(make_mask):
 @pytest.mark.parametrize(
     ("make_mask", "words"),
     [
-        (lambda: lower_triangle() & torch.ones((), dtype=torch.bool), " causal"),
+        (lambda: lower_triangle() & torch.ones(()).__eq__(1), " causal"),
         (lambda: torch.where(lower_triangle(), 0, torch.finfo().min), " causal"),
         (lambda: (torch.arange(21)[:, None] >= 0).expand(2, 1, 21, 21), ""),
     ],
@@ -142,6 +149,7 @@ def test_a_constant_mask_and_repeated_key_heads_become_flags(make_mask, words):
         lambda: torch.where(lower_triangle(), 0, -3.0),
         lambda: torch.rand(21, 21) < 2,
         changed_through_a_view,
+        changed_by_an_operator,
     ],
 )
 def test_any_other_mask_stays(make_mask):

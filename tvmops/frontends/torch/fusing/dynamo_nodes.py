@@ -1,6 +1,7 @@
 """What can be told of a node in TorchDynamo's graph, whose nodes are still the program's calls."""
 
 import operator
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,9 +24,9 @@ def name_of(node: fx.Node) -> str:
 
 def may_write(node: fx.Node) -> bool:
     """To a tensor, or to a setting such as autocast's, as those do that return nothing."""
-    name = name_of(node)
-    is_in_place = name.endswith("_") and name not in ("and_", "or_", "__and__", "__or__")
-    is_in_place |= name[:1] == "i" and hasattr(operator, name[1:])
+    name = re.sub("^__(.*)__$", r"\1", name_of(node))
+    is_in_place = name.endswith("_") and not hasattr(operator, name)  # unlike `operator.and_`
+    is_in_place |= name[:1] == "i" and hasattr(operator, f"__{name[1:]}__")
     has_target = "out" in node.kwargs or bool(node.kwargs.get("inplace")) or name == "setitem"
     return node.op != "placeholder" and (is_in_place or has_target or example_of(node) is None)
 
