@@ -25,7 +25,7 @@ def test_the_wheel_holds_one_package_that_works_outside_the_checkout(tmp_path):
 
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["tvmops"]
     logs = [
-        {path.name for path in folder.glob("*.jsonl")}
+        {path.name for path in folder.glob("**/*.jsonl")}
         for folder in (ROOT / "tuning_logs", site / "tvmops/tuning_logs")
     ]
     assert logs[0] == logs[1] != set()

@@ -12,6 +12,7 @@ from tvmops.compiler import codegen
 from tvmops.logs import log
 from tvmops.logs.parsing import parse_workload
 from tvmops.runtime import policy
+from tvmops.tuning import seeds
 
 SHIPPED = sorted(folders.SHIPPED_LOGS.glob("*.jsonl"))
 #: Persistent grids are sized for the GPU.
@@ -60,3 +61,13 @@ def test_each_kernel_is_the_one_that_was_measured(worker, share):
 def test_each_kernel_still_builds(worker, share, sample):
     for kernel in sample(list(records_by_kernel())[share::SHARES], 3):
         assert checks.resources(worker, kernel).registers > 0, kernel
+
+
+def test_every_starting_point_can_run_on_sm_120(monkeypatch):
+    monkeypatch.setattr(folders, "SHIPPED_LOGS", SHIPPED[0].parent)
+    points, gpu = seeds.starting_points(), device.nominal_gpu(120)
+    assert len({each.workload for each in points}) == len(points) > 50
+    for each in points:
+        workload = parse_workload(each.workload)
+        assert str(workload) == each.workload
+        assert policy.candidate_of(each, workload, gpu), each
