@@ -97,7 +97,8 @@ def test_masks_in_half_precision_on_a_gpu(spelling, dtype):
         found = tvmops.compile(spelling, budget=0)(*arrays, is_seen)
     exact = spelling(*(each.double() for each in arrays), is_seen)
     assert (found - exact).norm() <= 2 * (spelling(*arrays, is_seen) - exact).norm()
-    assert any("attention" in text for text in tvmops.stats())
+    ran = any(paths["tuned"] for text, paths in tvmops.stats().items() if "attention" in text)
+    assert ran == (dtype == torch.float16)  # the hook declines a bfloat16 mask
 
 
 def lower_triangle():

@@ -67,6 +67,26 @@ def lower(op, arguments):
     return cuda_attention.OPERATORS[op._opname](*own)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_compiled_graph_asks_for_both_passes(backend):
+    from tvmops.frontends.torch.fusing import cores
+
+    def workload(op, arguments):
+        graph, tensors = torch.fx.Graph(), {}
+        for name, value in arguments.items():
+            if torch.is_tensor(value):
+                tensors[name] = graph.placeholder(name)
+                tensors[name].meta["val"] = value
+        node = graph.call_function(op, (), arguments | tensors)
+        return str(cores.attention_call(node, torch.device("cuda", 0)).workload)
+
+    values = arguments_of(operator(backend), operands("meta"))
+    backward = backward_arguments(backend, values, operator(backend)(**values))
+    expected = "attention 2x4x64x64 2x4x64x64 2x4x64x64 float16"
+    assert workload(operator(backend), values) == expected
+    assert workload(operator(backend, "_backward"), backward) == f"{expected} backward"
+
+
 def form(result):
     """The stride of an axis of one element means nothing."""
     if not torch.is_tensor(result):

@@ -10,7 +10,13 @@ from torch import fx
 
 from tvmops.errors import InputError, TvmopsError
 from tvmops.frontends.hook import Declined
-from tvmops.frontends.torch.lowering import attention, contractions, convolutions, reductions
+from tvmops.frontends.torch.lowering import (
+    attention,
+    contractions,
+    convolutions,
+    cuda_attention,
+    reductions,
+)
 from tvmops.frontends.torch.tensors import Tensor, layout_of
 from tvmops.ir.tensor import Shape, contiguous_strides
 from tvmops.runtime.routing import KernelCall, Lowered
@@ -43,7 +49,10 @@ LOWERINGS = NORMALISATIONS | {
 }
 CONVOLUTION_BACKWARD = _aten.convolution_backward.default
 #: Those of `scaled_dot_product_attention`.
-ATTENTIONS = {getattr(_aten, name).default: lower for name, lower in attention.OPERATORS.items()}
+ATTENTIONS = {
+    getattr(_aten, name).default: lower
+    for name, lower in (attention.OPERATORS | cuda_attention.OPERATORS).items()
+}
 
 
 def hint(value: Any) -> Any:
