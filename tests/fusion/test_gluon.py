@@ -140,7 +140,9 @@ def test_a_block_is_fused_and_follows_its_weights_and_shapes(front, tmp_path):
         for own in (x, front.random(3, 8, 4, 8), x):
             assert_close(front, compiled(own), other(own))
     fusions = fused_calls()
-    assert sorted(fusions.values()) == [1, 1, 4, 4]
+    counts = sorted(fusions.values())
+    is_replayed = front.device.kind == "cuda"  # and a CUDA graph's replay is not counted
+    assert len(counts) == 4 if is_replayed else counts == [1, 1, 4, 4]
     assert all("channels_last" in text for text in fusions if text.startswith("conv2d"))
     assert not net._active
 
@@ -218,15 +220,14 @@ def test_mode_auto_fuses_only_what_the_logs_choose(front):
     net, x = small_mlp(front)
     compiled = tvmops.compile(net, budget=0)
     assert_close(front, [compiled(x)], [net(x)])
-    assert [(each.workload, each.path) for each in tvmops.explain(compiled)][:1] == [
-        (DENSE, "fallback")
-    ]
+    dense = tvmops.explain(compiled)[0]
+    assert (dense.workload.replace(" tf32", ""), dense.path) == (DENSE, "fallback")
     assert calls("tuned") == 0
-    log_a_win(front, DENSE)
+    log_a_win(front, dense.workload)
     assert_close(front, [compiled(x)], [net(x)])
     with tvmops.mode("fallback"):
         compiled(x)
-    assert fused_calls() == {DENSE: 1}
+    assert fused_calls() == {dense.workload: 1}
 
 
 @pytest.mark.filterwarnings("ignore:tvmops cannot hybridize")
@@ -268,8 +269,9 @@ def test_the_hybrid_children_of_a_plain_block_are_fused(front):
     compiled = tvmops.compile(net)
     with tvmops.mode("tuned"):
         assert_close(front, [compiled(x)], [net(x)])
-    assert fused_calls() == {DENSE: 1}
-    assert [each.workload for each in tvmops.explain(compiled)] == [DENSE]
+    (fusion,) = tvmops.explain(compiled)
+    assert fused_calls() == {fusion.workload: 1}
+    assert fusion.workload.replace(" tf32", "") == DENSE
 
 
 def test_a_sparse_result_stays_sparse():
