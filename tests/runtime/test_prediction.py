@@ -114,8 +114,7 @@ def test_the_coverage_suite_is_shipped_and_the_random_shapes_are_not(monkeypatch
     monkeypatch.setattr(folders, "SHIPPED_LOGS", SHIPPED)
     dispatch.forget()
     listed = [*coverage.grid("cuda"), *map(parse_workload, training.suite("cuda"))]
-    lacking = [each for each in listed if str(each) not in policy.winners()]
-    assert [each.shapes[0] for each in lacking] == [(1, 32, 8192, 128), (16, 32, 1, 128)]
+    assert set(map(str, listed)) <= set(policy.winners())
     shapes = coverage.random_shapes("cuda", 200, policy.winners())
     assert shapes == coverage.random_shapes("cuda", 200, policy.winners())
     assert len(set(map(str, shapes)) - set(policy.winners())) == 200
