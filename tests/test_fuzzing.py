@@ -274,6 +274,7 @@ def test_each_line_of_any_log_is_a_record_or_a_named_problem(lines):
 @pytest.mark.filterwarnings("ignore:tvmops skips")
 @pytest.mark.parametrize("checked", [0, 100], ids=["past the checked workloads", "checked"])
 @given(log_lines)
+@example([as_line(RECORDS[0] | {"workload": "dense 3x0 7x0 float16 bias epilogue=relu(y)"})])
 def test_any_log_chooses_a_kernel_that_serves_the_call_or_none(monkeypatch, checked, lines):
     monkeypatch.setattr(policy, "_CHECKED_AT_FIRST_CALL", checked)
     write_log(b"\n".join(lines))

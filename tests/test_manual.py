@@ -63,7 +63,7 @@ def run_blocks(blocks, folder):
 #: What each page's example shows, if it did its work.
 SHOWN = {
     "README.md": r"the kernel( took|.s error).*\(1000, 512\)",
-    "architecture.md": r"dense 1024x768 3072x768 float16 bias \d+\ncuda\.mma_gemm",
+    "architecture.md": r"dense 1024x768 3072x768 float16 bias \d+\ncuda\.tma_mma_gemm",
     "benchmarks.md": "dot 256x256 256x256 float32",
     "compile.md": r"^\(4096, 128\)\n.*epilogue=",
     "custom.md": "Logged in.*rmsnorm 1024x1024 1024",
@@ -72,7 +72,7 @@ SHOWN = {
     "fallbacks.md": "is not tuned.*the kernel needs contiguous arrays",
     "figures-cpu.md": "softmax 32x4096 float32",
     "figures-gpu.md": "softmax 32x4096 float16",
-    "kernels.md": r"cuda\.mma_gemm.*cuda\.tma_mma_gemm",
+    "kernels.md": r"cuda\.tma_mma_gemm.*cuda\.mma_gemm",
     "logs.md": r"Your logs are in.*winner\(s\)",
     "mxnet.md": r"^\[?1000\.",
     "operators.md": r"\[8, 128, 3072\].*layernorm 1024x768",

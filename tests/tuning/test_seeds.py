@@ -2,6 +2,8 @@
 
 import json
 
+from msgspec.structs import replace
+
 from tests.support import make_record
 from tvmops import device, folders
 from tvmops.logs.parsing import parse_workload
@@ -23,6 +25,7 @@ def test_neighbours_lend_their_configs_whatever_their_epilogue_or_half_precision
         won("dense 64x1024 1024x1024 float16", 192),  # too far
         won("dot 2000x1024 1024x1024 float16", 256),  # B is not transposed
     ]
+    records.append(replace(records[0], workload="dense 0x1024 1024x1024 float16"))
     workload = parse_workload("dense 2000x1024 1024x1024 float16 epilogue=y+r r=2000x1024")
     found = list(Seeds(records, HOPPER).of_neighbours(workload))
     assert [each.config.tile_n for each in found] == [128, 64]

@@ -68,7 +68,7 @@ def winners() -> dict[str, list[Record]]:
 def candidate_of(record: KernelName, workload: Workload, device: Device) -> Candidate | None:
     """The kernel with the record's config, if it can run here."""
     family = schedules.named(record.family)
-    if family is None or family.kind != device.kind:
+    if family is None or family.kind != device.kind or workload.why_untunable:
         return None
     config = family.read_config(record.config)
     return None if config is None else family.candidate(config, workload.problem, device)

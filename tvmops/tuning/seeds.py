@@ -1,6 +1,5 @@
 """The configs that a search begins with: those that won before, here or elsewhere."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -12,7 +11,6 @@ import msgspec
 
 from tvmops import folders
 from tvmops.device import Device
-from tvmops.errors import TvmopsError
 from tvmops.ir.problem import UNFUSED
 from tvmops.logs import log, parsing
 from tvmops.logs.records import KernelName, Record
@@ -78,8 +76,7 @@ class Seeds:
         )
         found = defaultdict(list)
         for text in dict.fromkeys([*itertools.islice(ours, _MOST_READ), *self._starting_points]):
-            with contextlib.suppress(TvmopsError):  # such as an empty one
-                workload = parsing.parse_workload(text, BUILT_IN)
+            if not (workload := parsing.parse_workload(text, BUILT_IN)).why_untunable:
                 found[_core(workload)].append(workload)
         return found
 
