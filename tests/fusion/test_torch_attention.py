@@ -35,6 +35,12 @@ def in_windows(q, k, v, is_seen):
     return (scores + -100 * by_window).view(-1, 3, 21, 21).softmax(-1) @ v
 
 
+def with_a_mask_that_is_read_twice(q, k, v, is_seen):
+    is_hidden = ~is_seen
+    fewer = is_hidden & (torch.arange(21) < 9)
+    return (q @ k.mT).masked_fill(is_hidden, -1e4).softmax(-1) @ v + fewer[:, :16]
+
+
 def reading_the_weights(q, k, v, is_seen):
     weights = (q @ k.mT).softmax(-1)
     return weights @ v + weights[..., :16]
@@ -75,6 +81,7 @@ def attention_calls(spelling, trains):
         (with_two_masks, False),
         (with_two_masks, True),
         (in_windows, False),
+        (with_a_mask_that_is_read_twice, False),
     ],
 )
 def test_one_kernel_serves_each_pass(spelling, trains):

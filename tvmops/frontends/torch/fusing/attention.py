@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvmops.errors import InputError
 from tvmops.frontends.torch.fusing import pointwise, sdpa
 from tvmops.frontends.torch.fusing.cores import hints
-from tvmops.frontends.torch.fusing.dynamo_nodes import example_of, may_change, name_of
+from tvmops.frontends.torch.fusing.dynamo_nodes import example_of, may_change, may_write, name_of
 from tvmops.frontends.torch.fusing.sdpa import ABSORBING
 from tvmops.fusion import scores
 from tvmops.ir.expression import Expression, apply
@@ -55,7 +55,8 @@ def _imported(source: fx.Graph) -> Graph:
         values[node], inputs = _value(node), [values[each] for each in node.all_input_nodes]
         plain = Node(name=name_of(node), source=node, inputs=inputs, outputs=[values[node]])
         graph.add(_described(plain) if inputs and plain.is_typed else plain)
-        if plain.name.endswith("_") and inputs:  # later nodes may still name what it has changed
+        # Later nodes may still name what it has changed.
+        if plain.name.endswith("_") and may_write(node) and inputs:
             values[node.all_input_nodes[0]] = values[node]
     return graph
 
@@ -97,7 +98,12 @@ def _replace(graph: fx.Graph, spelling: scores.Spelling) -> None:
         return
     whole = spelling.nodes[0].result.shape
     masks = [
-        (each.value.source, each.fill, each.is_inverted, each.scores * (each.scores != whole))
+        (
+            each.value.source,
+            each.fill,
+            each.is_inverted,
+            () if each.scores == whole else each.scores,
+        )
         for each in maskings
     ]
     with graph.inserting_before(second):
