@@ -159,6 +159,7 @@ class _Run:
     report: Reporter
     _start: float = field(default_factory=time.monotonic)
     _searches: dict[Workload, Search] = field(default_factory=dict)
+    _from_neighbours: dict[Search, list[Candidate]] = field(default_factory=dict)
 
     def tune(self, outcomes: Mapping[Workload, Outcome]) -> None:
         records = log.read_all()
@@ -269,8 +270,11 @@ class _Run:
         return list(dict.fromkeys([*found, *defaults]))
 
     def _of_neighbours(self, search: Search) -> list[Candidate]:
-        found = dict.fromkeys(self._known.of_neighbours(search.workload))
-        return list(filter(search.admits, found))[:_NEIGHBOURS]
+        """Kept, since building ahead asks for them once for each builder."""
+        if search not in self._from_neighbours:
+            found = dict.fromkeys(self._known.of_neighbours(search.workload))
+            self._from_neighbours[search] = list(filter(search.admits, found))[:_NEIGHBOURS]
+        return self._from_neighbours[search]
 
     def _of_core(self, search: Search) -> list[Candidate]:
         workload = search.workload

@@ -24,19 +24,16 @@ _PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 def simplify(module: fx.GraphModule) -> None:
     value_of = constants.evaluator(module)
+    chooses_kernels = any("sdpa_kernel" in name_of(each) for each in module.graph.nodes)
     for node in module.graph.find_nodes(op="call_function", target=_SDPA):
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
         mask = given.get("attn_mask")
         if mask and not given.get("is_causal") and (value := value_of(mask)) is not None:
             given |= _in_place_of(value, example_of(given["query"]), example_of(given["key"]))
         has_more_inputs = any(isinstance(given.get(name), fx.Node) for name in _PARAMETERS[3:])
-        if not (has_more_inputs or given.get("enable_gqa") or _chooses_kernels(module)):
+        if not (has_more_inputs or given.get("enable_gqa") or chooses_kernels):
             given |= _with_grouped_heads(node, given)
         node.args, node.kwargs = (), given
-
-
-def _chooses_kernels(module: fx.GraphModule) -> bool:
-    return any("sdpa_kernel" in name_of(each) for each in module.graph.nodes)
 
 
 def _in_place_of(mask: Tensor, q: Tensor, k: Tensor) -> dict[str, Any]:
