@@ -2,6 +2,7 @@
 
 import pytest
 
+import tvmops
 from tvmops import schedules
 from tvmops.logs.parsing import parse_workload
 from tvmops.tuning import framework_benchmark
@@ -28,3 +29,14 @@ def test_a_kernel_is_compared_with_the_frameworks_own_operator(front, text):
     (comparison,) = framework_benchmark.compare(front.name, workload, kernel, seconds=0.01)
     assert max(comparison.tuned_error, comparison.native_error) < 1e-5
     assert all(each.native_us > 0 for each in comparison.timings.values())
+
+
+@pytest.mark.parametrize("operands", ["4x24x1x1 16x24x1x1", "4x1x6x6 16x1x3x3"])
+def test_operands_that_lie_alike_in_both_formats_are_timed_with_their_own_kernel(front, operands):
+    if front.name != "torch":
+        pytest.skip("only PyTorch tells the format by strides")
+    workload = parse_workload(f"conv2d {operands} float32 channels_last bias epilogue=y*y")
+    kernel = schedules.defaults(workload.problem, front.device)[0]
+    (comparison,) = framework_benchmark.compare(front.name, workload, kernel, seconds=0.01)
+    assert max(comparison.tuned_error, comparison.native_error) < 1e-5
+    assert [text for text, calls in tvmops.stats().items() if calls["tuned"]] == [str(workload)]

@@ -15,9 +15,11 @@ from tvmops.frontends.call import Array, Arrays, Call, Runner
 from tvmops.frontends.describing import describe_call
 from tvmops.frontends.framework import Framework
 from tvmops.ir import reference
+from tvmops.ir.graph import depends_on_format
 from tvmops.ir.problem import Opaque
 from tvmops.ir.reference.sampling import Example
 from tvmops.ops.broadcasting import in_memory_order
+from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.fused import fused
 from tvmops.ops.operator import Workload
 from tvmops.ops.options import changed
@@ -62,7 +64,8 @@ class Invocation:
         if not core.is_custom and getattr(options, "channels_last", False):
             self._shapes = {name: in_memory_order(each, options) for name, each in shapes.items()}
             single = framework.arrays.from_numpy(np.ones([1] * len(shapes["x"]), "float32"), device)
-            self._has_format = framework.arrays.channels_last(single) is not None
+            has_strides = framework.arrays.channels_last(single) is not None
+            self._has_format = has_strides and _strides_show_the_format(workload)
             options = options if self._has_format else replace(options, layout="NHWC")
         if workload.is_backward:
             result = in_memory_order(core.result_shape(workload.shapes, options), workload.options)
@@ -135,3 +138,8 @@ class Invocation:
         array = self._framework.arrays.from_numpy(values.reshape(shape), self._device)
         is_image = self._has_format and len(shape) > 1
         return self._framework.arrays.channels_last(array) if is_image else array
+
+
+def _strides_show_the_format(workload: Workload) -> bool:
+    """If they cannot, as with images of one pixel, a call would ask for the NCHW workload."""
+    return workload.operator is not CONV2D or any(map(depends_on_format, workload.shapes))
