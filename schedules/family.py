@@ -33,7 +33,7 @@ class Family(ABC, Generic[Taken, Variant, Config]):
     choices: Mapping[str, Sequence[int]]  # the values of each of the config's fields
     pipeline = "s_tir"  # TVM's lowering pipeline
     is_listed = True  # whether `choices` spans its configs; if not, a search makes them up
-    takes_oihw_weights = False  # with channels-last images
+    takes_in_nchw: tuple[str, ...] = ()  # of a channels-last convolution's operands
 
     @abstractmethod
     def variant(self, problem: Taken, device: Device) -> Variant | None:
@@ -107,8 +107,8 @@ class Family(ABC, Generic[Taken, Variant, Config]):
         """What its other methods get: the problem, or what a user's lowers to, or else None."""
         if isinstance(problem, Opaque) and not isinstance(problem, self.problem_types):
             return problem.lowered and self.taken(problem.lowered)
-        if isinstance(problem, ConvolutionPass) and problem.keeps_oihw_weight:
-            return problem if self.takes_oihw_weights else None
+        if isinstance(problem, ConvolutionPass) and {*problem.in_nchw} - {*self.takes_in_nchw}:
+            return None
         return problem if isinstance(problem, self.problem_types) else None
 
     def variant_for(self, problem: Problem, device: Device) -> Variant | None:

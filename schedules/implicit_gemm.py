@@ -186,7 +186,7 @@ def _im2col(conv: ConvolutionPass, name: str, channels: Any) -> Operand:
     (samples, groups, *_), (down, across) = conv.sizes, traversals(conv)
     pixels = down.size * across.size
     sizes, sample = Axes(groups, samples, pixels, channels), pixels * groups * channels
-    if conv.channels_last:
+    if conv.is_channels_last(name):
         return Operand(name, sizes, Axes(channels, sample, groups * channels, 1), images=conv)
     strides = Axes(channels * pixels, sample, 1, pixels)
     return Operand(name, sizes, strides, contiguous="tap", images=conv)
@@ -196,7 +196,7 @@ def _weight(conv: ConvolutionPass) -> Operand:
     _, groups, channels, filters, *_ = conv.sizes
     sizes = Axes(groups, filters, conv.taps, channels)
     weight = Operand("weight", sizes, _strides(sizes, channels))
-    if conv.channels_last or conv.taps == 1:
+    if conv.is_channels_last("weight") or conv.taps == 1:
         return weight
     strides = weight.strides._replace(tap=1, column=conv.taps)
     return replace(weight, strides=strides, contiguous="tap")

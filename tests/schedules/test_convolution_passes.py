@@ -3,6 +3,7 @@
 The operands are small whole numbers, whose sums are exact in any order and in TF32.
 """
 
+import dataclasses
 import random
 
 import numpy as np
@@ -16,7 +17,7 @@ from tvmops.ir.expression import apply
 from tvmops.ir.problem import Fusion, Input
 from tvmops.logs.parsing import parse_workload
 from tvmops.schedules.cuda.gemm.hopper import HopperConvAsGemm, HopperGemm
-from tvmops.schedules.cuda.gemm.mma import MmaConvAsGemm, MmaGemm
+from tvmops.schedules.cuda.gemm.mma import Config, MmaConvAsGemm, MmaGemm
 
 on_gpus = pytest.mark.parametrize("target", targets.NAMES[1:], indirect=True)
 #: The one for convolutions that can be a GEMM of one tap, and the one for the others.
@@ -185,6 +186,30 @@ def test_a_gradient_can_be_added_to_an_array(target, kind, text):
     old = np.arange(gradient.size) % 251
     ((result,),) = target.run(kernel_for(target, kind, problem), problem, [inputs | {"old": old}])
     np.testing.assert_array_equal(result.ravel(), gradient.ravel() + old)
+
+
+@on_gpus
+@on_both
+@pytest.mark.parametrize("in_nchw", [("x", "weight"), ("x",)])
+def test_a_channels_last_first_layer_reads_nchw_operands(target, kind, in_nchw):
+    workload = parse_workload(f"{CASES[1]} channels_last")
+    problem, arrays = dataclasses.replace(workload.problem, in_nchw=in_nchw), operands(workload)
+    inputs = {name: a if name in in_nchw else stored(problem, a) for name, a in arrays.items()}
+    ((result,),) = target.run(kernel_for(target, kind, problem), problem, [inputs])
+    np.testing.assert_array_equal(
+        result.ravel(), stored(problem, exact(workload, **arrays)).ravel()
+    )
+    assert not FAMILIES[kind][1].variant_for(problem, target.device)
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    "text", [CASES[0], CASES[2], "conv2d 3x24x9x11 72x24x1x1 float16 channels_last"]
+)
+def test_narrow_tiles_are_exact(target, text):
+    workload, narrow = parse_workload(text), Config(128, 32, 32, warps_m=4, warps_n=1, stages=3)
+    kernel = MmaGemm().candidate(narrow, workload.problem, target.device)
+    assert_exact(target, kernel, workload, operands(workload))
 
 
 @on_gpus

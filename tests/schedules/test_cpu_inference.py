@@ -64,7 +64,7 @@ def test_results_are_right_and_the_same_every_time(sample, name, text):
 @pytest.mark.parametrize("name", ["cpu.direct_conv", "cpu.winograd"])
 def test_channels_last_images_with_an_nchw_weight(name):
     problem = parse_workload("conv2d 2x35x9x12 41x35x3x3 float32 padding=1 channels_last").problem
-    example, mixed = reference.example(problem), replace(problem, keeps_oihw_weight=True)
+    example, mixed = reference.example(problem), replace(problem, in_nchw=("weight",))
     inputs = example.inputs | {"weight": np.moveaxis(example.inputs["weight"], -1, 2)}
     assert verify.check(run(name, mixed, inputs), example) < 1e-5
     takers = {each.family.name for each in schedules.space(mixed, device.cpu())}

@@ -10,7 +10,7 @@ from tvmops.fusion.choosing import Target
 from tvmops.fusion.groups import Core, Group
 from tvmops.fusion.patterns import PATTERNS, Matcher
 from tvmops.ir.convolution import Convolution
-from tvmops.ir.graph import Graph, Node
+from tvmops.ir.graph import Graph, Node, Value
 from tvmops.ops.operator import Workload
 from tvmops.runtime import modes
 from tvmops.runtime.policy import Choice
@@ -63,19 +63,30 @@ def is_unmeasured(call: KernelCall, choice: Choice) -> bool:
     return choice.speedup is None and not call.obstacle
 
 
-def with_weight_in_place(decision: Decision) -> Decision:
-    """Some channels-last kernels read an NCHW weight, which saves a transpose at every call."""
+def with_operands_in_place(decision: Decision, channels_last: Container[Node] = ()) -> Decision:
+    """Some channels-last kernels read NCHW operands, which saves a transpose at every call."""
     group, call, choice, _ = decision
-    problem = call.problem
-    if not (choice.candidate and group.channels_last and isinstance(problem, Convolution)):
+    if not (choice.candidate and group.channels_last and isinstance(call.problem, Convolution)):
         return decision
-    position = call.arrays["weight"]
-    weight, variant = group.inputs[position], replace(problem, keeps_oihw_weight=True)
-    kernel = choice.candidate.adapted(variant)
-    if not (kernel and weight.has_two_formats and weight.order == "contiguous"):
+    positions = {name: call.arrays[name] for name in choice.candidate.family.takes_in_nchw}
+    in_nchw = {
+        name: position
+        for name, position in positions.items()
+        if _is_in_nchw(group.inputs[position], channels_last)
+    }
+    # An image that is saved for the backward pass, say, is transposed all the same.
+    if "x" in in_nchw and group.inputs[in_nchw["x"]].users.difference(group.nodes):
+        del in_nchw["x"]
+    variant = replace(call.problem, in_nchw=tuple(in_nchw))
+    if not (kernel := in_nchw and choice.candidate.adapted(variant)):
         return decision
-    group = replace(group, images=group.images - {position})
+    group = replace(group, images=group.images.difference(in_nchw.values()))
     return Decision(group, call._replace(variant=variant), replace(choice, candidate=kernel))
+
+
+def _is_in_nchw(value: Value, channels_last: Container[Node]) -> bool:
+    is_produced_so = value.order == "contiguous" and value.producer not in channels_last
+    return value.has_two_formats and is_produced_so
 
 
 def _match(
@@ -88,6 +99,7 @@ def _match(
             if group is None:
                 continue
             decision = _decide(group, target, mode, matcher)
+            decision = with_operands_in_place(decision, channels_last)
             new = [
                 own.call.workload for own in decision.passes if is_unmeasured(own.call, own.choice)
             ]
@@ -119,7 +131,7 @@ def _decide(group: Group, target: Target, mode: modes.Mode, matcher: Matcher) ->
         call = call._replace(obstacle=f"{target.compiler} fuses it with more than a kernel can")
     decision = Decision(group, *target.decide(call, mode))
     if not group.gradient:
-        return with_weight_in_place(decision)
+        return decision
     backward = Decision(group, *target.decide(group.gradient, mode))
     if decision.choice.candidate and not backward.choice.candidate:
         refusal = replace(

@@ -51,12 +51,11 @@ class ConvolutionPass(Contraction):
     down: Window
     across: Window
     channels_last: bool
-    #: Whether the weight is as in NCHW though the images are channels-last. No workload has that.
-    keeps_oihw_weight: bool = False
+    #: The operands that lie as in NCHW though the result is channels-last. No workload has any.
+    in_nchw: tuple[str, ...] = ()
 
-    @property
-    def has_ohwi_weight(self) -> bool:
-        return self.channels_last and not self.keeps_oihw_weight
+    def is_channels_last(self, operand: str) -> bool:
+        return self.channels_last and operand not in self.in_nchw
 
     @property
     def taps(self) -> int:
@@ -77,8 +76,9 @@ class ConvolutionPass(Contraction):
     def weight(
         self, group: Any, filter_: Any, channel: Any, row: Any, column: Any
     ) -> tuple[Any, ...]:
-        within = (row, column, channel) if self.has_ohwi_weight else (channel, row, column)
-        return group, filter_, *within
+        if self.is_channels_last("weight"):
+            return group, filter_, row, column, channel
+        return group, filter_, channel, row, column
 
     def weight_position(self, channel: Any, row: Any, column: Any) -> Any:
         """Within one filter."""
@@ -88,7 +88,8 @@ class ConvolutionPass(Contraction):
     @property
     def x_shape(self) -> tuple[Any, ...]:
         samples, groups, channels, _, height, width, *_ = self.sizes
-        return self.image(samples, groups, channels, height, width)
+        shape = samples, groups, channels, height, width
+        return self.image(*shape) if self.is_channels_last("x") else shape
 
     @property
     def weight_shape(self) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ class CpuDirectConv(Family[Convolution, Convolution, Config]):
     name = "cpu.direct_conv"
     revision = 1
     problem_types = (Convolution,)
-    takes_oihw_weights = True
+    takes_in_nchw = ("weight",)
     kind = "cpu"
     config_type = Config
     choices = {"rows": (4, 5, 6, 7, 12), "vectors": (2, 3, 4), "pixels": (128, 256, 512)}

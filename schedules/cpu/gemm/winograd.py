@@ -29,7 +29,7 @@ class CpuWinograd(Family[Convolution, Convolution, Config]):
     name = "cpu.winograd"
     revision = 1
     problem_types = (Convolution,)
-    takes_oihw_weights = True
+    takes_in_nchw = ("weight",)
     kind = "cpu"
     config_type = Config
     choices = {

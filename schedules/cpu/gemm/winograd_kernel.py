@@ -128,7 +128,7 @@ class _Kernel:
                 self._lanes,
             )
 
-        if self._conv.has_ohwi_weight:
+        if self._conv.is_channels_last("weight"):
             with T.serial(T.int64(9)) as tap:
                 copy(tap * self._channels + first, count, tap * _CHUNK)
         else:
@@ -136,7 +136,8 @@ class _Kernel:
         return taps
 
     def _tap_row(self, tap: Any, channel: Any) -> Any:
-        return tap * _CHUNK + channel if self._conv.has_ohwi_weight else channel * 9 + tap
+        is_last = self._conv.is_channels_last("weight")
+        return tap * _CHUNK + channel if is_last else channel * 9 + tap
 
     def _filter_row(self, panel: Any, position: Any) -> Any:
         own = 0 if self._config.apart else panel

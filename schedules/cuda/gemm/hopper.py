@@ -218,6 +218,7 @@ class HopperConvAsGemm(HopperGemm):
 
     name = "cuda.hopper_conv_as_gemm"
     is_for_one_tap = True
+    takes_in_nchw = ("x", "weight")  # staging reads any strides
 
 
 def is_swapped(variant: Variant) -> bool:

@@ -17,6 +17,7 @@ from tvmops.schedules.cuda.gemm.tiling import count_tiles
 from tvmops.schedules.cuda.gemm.variant import VECTOR, Variant, halves, multiplied
 
 SHARED_BYTES = 99 * 1024  # what sm_86, sm_89 and sm_120 give a block
+_MOST_NARROW_COLUMNS = 160  # each tile across reads A again
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Config:
         )
 
 
+_NARROW = Config(128, 32, tile_k=32, warps_m=4, warps_n=1, stages=3)
 #: Each has as many waves as fit a multiprocessor at once.
 _FOR_WGRAD = [
     Config(128, 128, tile_k=64, warps_m=2, warps_n=4, stages=3, waves=1),
@@ -63,10 +65,10 @@ class MmaGemm(TensorCoreFamily[Config]):
     config_type = Config
     choices = {
         "tile_m": (16, 32, 64, 128, 256),
-        "tile_n": (64, 128, 256),
+        "tile_n": (32, 64, 128, 256),
         "tile_k": (32, 64),
         "warps_m": (1, 2, 4),
-        "warps_n": (2, 4),
+        "warps_n": (1, 2, 4),
         "stages": (3, 4, 5, 8),
         "split": SPLITS,
         "joined": (0, 1),
@@ -83,6 +85,7 @@ class MmaGemm(TensorCoreFamily[Config]):
             and config.threads <= 256
             and rows in ((config.tile_m,) if config.tile_m <= 32 else (32, 64))
             and columns in (32, 64)
+            and (config.warps_n > 1 or config.tile_n == _NARROW.tile_n)
             and (
                 variant.terms == 1 or rows * columns < 64 * 64
             )  # float32 holds its accumulators twice
@@ -91,9 +94,13 @@ class MmaGemm(TensorCoreFamily[Config]):
         )
 
     def suits(self, config: Config, variant: Variant, problem: Contraction) -> bool:
-        """Low tiles are for few rows."""
-        rows = multiplied(problem, variant.lowering).sizes.m
-        return config.tile_m >= min(64, rows // 4) and super().suits(config, variant, problem)
+        """Low tiles are for few rows, and narrow ones for columns that they pad less."""
+        _, rows, columns, _ = multiplied(problem, variant.lowering).sizes
+        return (
+            config.tile_m >= min(64, rows // 4)
+            and (config.tile_n > _NARROW.tile_n or _suits_narrow_tiles(columns))
+            and super().suits(config, variant, problem)
+        )
 
     def default(self, problem: Contraction, device: Device) -> Config:
         variant = self.variant(problem, device)
@@ -107,8 +114,9 @@ class MmaGemm(TensorCoreFamily[Config]):
         has_room = is_plain and not variant.has_hungry_epilogue and device.capability < 100
         large = Config(128, 128, tile_k=32, warps_m=2, warps_n=2 if has_room else 4, stages=4)
         is_busy = count_tiles(128, 128, gemm) >= device.multiprocessors
-        if is_busy and self.candidate(large, problem, device):
-            return large
+        tall = _NARROW if gemm.sizes.n <= _NARROW.tile_n else large
+        if is_busy and self.candidate(tall, problem, device):
+            return tall
         tile_m, warps_m = (16, 1) if gemm.sizes.m <= 32 else (64, 2)
         split = filling_split(tile_m, 64, gemm, variant)
         return Config(tile_m, 64, tile_k=64, warps_m=warps_m, warps_n=2, stages=4, split=split)
@@ -127,8 +135,13 @@ class MmaGemm(TensorCoreFamily[Config]):
         return mma_gemm(config, variant, device)
 
 
+def _suits_narrow_tiles(columns: int) -> bool:
+    return columns <= _MOST_NARROW_COLUMNS and 0 < columns % 64 <= 32
+
+
 class MmaConvAsGemm(MmaGemm):
     """For first layers, patch embeddings and pointwise NCHW convolutions."""
 
     name = "cuda.mma_conv_as_gemm"
     is_for_one_tap = True
+    takes_in_nchw = ("x", "weight")  # staging reads any strides

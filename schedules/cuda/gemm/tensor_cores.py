@@ -67,10 +67,9 @@ class TensorCoreFamily(Family[Contraction, Variant, Config]):
     def suits(self, config: Config, variant: Variant, problem: Contraction) -> bool:
         """Only the smallest tiles may be mostly empty."""
         gemm = multiplied(problem, variant.lowering)
-        sides = ("tile_m", config.tile_m, gemm.sizes.m), ("tile_n", config.tile_n, gemm.sizes.n)
-        is_filled = all(
-            tile < 2 * size or tile == self.choices[name][0] for name, tile, size in sides
-        )
+        fills_m = config.tile_m < 2 * gemm.sizes.m or config.tile_m == self.choices["tile_m"][0]
+        fills_n = config.tile_n < 2 * gemm.sizes.n or config.tile_n <= LINE
+        is_filled = fills_m and fills_n
         return is_filled and config.split <= most_splits(config.tile_m, config.tile_n, gemm)
 
     def covers(self, built: Variant, wanted: Variant) -> bool:

@@ -16,7 +16,7 @@ from tvmops.frontends.torch.fusing import importing, inductor
 from tvmops.frontends.torch.fusing.custom_op import Format
 from tvmops.fusion.groups import Core, Group
 from tvmops.fusion.patterns import PATTERNS, Matcher
-from tvmops.fusion.planning import Decision, with_weight_in_place
+from tvmops.fusion.planning import Decision, with_operands_in_place
 from tvmops.ir.gemm import Gemm
 from tvmops.ir.graph import RowMean
 from tvmops.runtime import modes, table
@@ -54,7 +54,7 @@ class Subgraph:
         mode = modes.FALLBACK if modes.current() is modes.FALLBACK else self._mode
         target = inductor.target(device)
         decision = Decision(group, *target.decide(group.call, mode))
-        group, call, choice, _ = with_weight_in_place(decision)
+        group, call, choice, _ = with_operands_in_place(decision)
         if not _reads_them_as_they_lie(group):
             return route
         router = target.router(call.workload, mode)
