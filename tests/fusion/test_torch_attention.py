@@ -181,3 +181,21 @@ def test_one_head_of_attention_trains_between_convolutions():
         found, torch.autograd.grad(network(*arrays).sum(), arrays), strict=True
     ):
         assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_permuted_bias_reaches_a_fused_kernel(dtype):
+    def attend(q, k, v, bias):
+        return functional.scaled_dot_product_attention(q, k, v, bias.permute(2, 0, 1)[None])
+
+    torch.compiler.reset()
+    shapes = *[(2, 4, 32, 64)] * 3, (32, 32, 4)
+    arrays = [torch.randn(each, device="cuda").to(dtype) for each in shapes]
+    arrays[-1][0], arrays[-1][1] = -torch.inf, torch.finfo(dtype).min  # two queries see no key
+    compiled = tvmops.compile(attend, budget=0)
+    found, (code,) = torch._inductor.utils.run_and_get_code(compiled, *arrays)
+    assert "aten._scaled_dot_product_" in code
+    assert found.isfinite().all()
+    assert not found[:, :, 0].any()
+    torch.testing.assert_close(found[:, :, 2:], attend(*arrays)[:, :, 2:], atol=0.03, rtol=0.03)

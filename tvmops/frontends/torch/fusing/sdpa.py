@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.backends import cuda
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from tvmops.frontends.torch.fusing import constants
@@ -30,6 +31,8 @@ def simplify(module: fx.GraphModule) -> None:
         mask = given.get("attn_mask")
         if mask and not given.get("is_causal") and (value := value_of(mask)) is not None:
             given |= _in_place_of(value, example_of(given["query"]), example_of(given["key"]))
+        if mask := given.get("attn_mask"):
+            given["attn_mask"] = _with_contiguous_rows(mask, node, example_of(given["query"]))
         has_more_inputs = any(isinstance(given.get(name), fx.Node) for name in _PARAMETERS[3:])
         if not (has_more_inputs or given.get("enable_gqa") or chooses_kernels):
             given |= _with_grouped_heads(node, given)
@@ -49,6 +52,21 @@ def _in_place_of(mask: Tensor, q: Tensor, k: Tensor) -> dict[str, Any]:
     causal = torch.ones(lengths, dtype=torch.bool, device=mask.device).tril()
     is_causal = lengths[0] == lengths[1] and torch.where(causal, is_seen, is_hidden).all()
     return {"attn_mask": None, "is_causal": True} if is_causal else {}
+
+
+def _with_contiguous_rows(mask: fx.Node, call: fx.Node, q: Tensor) -> fx.Node:
+    """No fused kernel takes a permuted mask, such as T5's, and the last resort is far slower."""
+    own = example_of(mask)
+    is_half_on_gpu = q.is_cuda and q.dtype in (torch.float16, torch.bfloat16)
+    if not (is_half_on_gpu and own.dtype in (q.dtype, torch.bool) and own.ndim):
+        return mask
+    is_broadcast = any(statically_known_true(each == 0) for each in own.stride())
+    if is_broadcast or statically_known_true(own.stride(-1) == 1):  # a copy would be no quicker
+        return mask
+    with call.graph.inserting_before(call):
+        copy = call.graph.call_method("contiguous", (mask,))
+    copy.meta["example_value"] = own.contiguous()
+    return copy
 
 
 def _with_grouped_heads(call: fx.Node, given: dict[str, Any]) -> dict[str, Any]:
