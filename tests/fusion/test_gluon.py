@@ -32,7 +32,7 @@ class Functions:
         return getattr(self._own, name)
 
     def leaky_relu(self, x, slope):
-        return self.LeakyReLU(x, slope=slope)
+        return self.LeakyReLU(x, act_type="leaky", slope=slope)  # a GPU's executor needs the type
 
     def conv(self, x, weight, bias, taps, groups):
         window = {"kernel": (taps, taps), "pad": (taps // 2,) * 2, "no_bias": bias is None}
@@ -147,6 +147,18 @@ def test_a_block_is_fused_and_follows_its_weights_and_shapes(front, tmp_path):
     assert not net._active
 
 
+@pytest.mark.skipif(IS_LEGACY, reason="only MXNet 2 traces arrays")
+def test_a_call_does_not_name_the_parameters_for_tracing(front, monkeypatch):
+    (net, x), named = small_mlp(front), []
+    compiled = tvmops.compile(net, budget=0)
+    compiled(x)
+    net[0].bias.set_data(net[0].bias.data() + 1)
+    expected = net(x)
+    monkeypatch.setattr(mx._deferred_compute, "set_variable", lambda *given: named.append(given))
+    assert_close(front, [compiled(x)], [expected])
+    assert named == []
+
+
 def test_export_writes_the_original(front, tmp_path):
     net = initialised(Residual(), x := front.random(2, 8, 8, 8))
     compiled = tvmops.compile(net)
@@ -214,6 +226,16 @@ def test_training_fuses_batch_norms_and_the_loss_in_both_passes(front, request_,
     assert any(text.startswith("conv2d_wgrad") for text in ran)
     with tvmops.mode("tuned"):
         assert_close(front, [compiled(x, labels)], [plain(x, labels)])
+
+
+def test_the_gradient_of_the_input_image_is_not_tuned(front):
+    x, net = front.random(2, 3, 8, 8), nn.HybridSequential()
+    net.add(nn.Conv2D(4, 3), nn.Conv2D(4, 3))
+    compiled = tvmops.compile(initialised(net, x), budget=0)
+    with mx.autograd.record():
+        compiled(x)
+    passes = [each.workload.split()[:2] for each in tvmops.explain(compiled)]
+    assert [shape for name, shape in passes if name == "conv2d_dgrad"] == ["2x4x6x6"]
 
 
 def test_mode_auto_fuses_only_what_the_logs_choose(front):

@@ -18,7 +18,7 @@ def by_head(x):
 
 
 def joined(y):
-    return y.reshape((-4, -1, HEADS, -2)).swapaxes(1, 2).reshape((0, 0, -3))
+    return y.reshape((-4, -1, HEADS, -2)).transpose((0, 2, 1, 3)).reshape((0, 0, -3))
 
 
 def plain(q, k, v, weigh=sym.softmax):
@@ -168,6 +168,16 @@ def test_what_a_kernel_cannot_compute_stays(kind, spelling, is_fused_in_inferenc
     if spelling is not with_dropout:  # whose two runs would draw different masks
         assert not both_ways(kind, spelling, shapes, trains=True)
     assert bool(both_ways(kind, spelling, shapes)) == is_fused_in_inference
+
+
+def test_swapped_axes_are_read_in_place(kind):  # noqa: F811
+    """Not in training, where the fork's own hybridized gradient of swapaxes is wrong."""
+
+    def spelling(*arrays):
+        q, k, v = (each.swapaxes(0, 1) for each in arrays)
+        return sym.batch_dot(sym.batch_dot(q, k, transpose_b=True).softmax(), v).swapaxes(0, 1)
+
+    assert list(both_ways(kind, spelling, [(LENGTH, HEADS, WIDTH)] * 3).values()) == [1]
 
 
 def test_active_dropout_stays(kind):  # noqa: F811

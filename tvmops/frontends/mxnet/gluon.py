@@ -12,10 +12,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
+import wrapt
 
 from tvmops import frontends
 from tvmops.frontends.call import Array, Runner
 from tvmops.frontends.compiled import ATTRIBUTE
+from tvmops.frontends.mxnet.builds import IS_VERSION_1
 from tvmops.runtime import counters, modes, table
 
 if TYPE_CHECKING:
@@ -29,6 +31,19 @@ _DENSE_TYPES = mx.nd.NDArray, mx.np.ndarray
 _shared_compilation: Compilation | None = None
 
 
+class _UntracedParameter(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """MXNet 2's `data` also names the array for tracing, which doubles a call's host time."""
+
+    def data(self) -> Array:
+        parameter = self.__wrapped__
+        return parameter._check_and_get(parameter._data, None)
+
+
+def _untraced(argument: Any) -> Any:
+    is_plain = type(argument) is mx.gluon.Parameter and argument._stype == "default"
+    return _UntracedParameter(argument) if is_plain else argument
+
+
 class _Executors:
     """Takes the place of a block's `CachedOp`."""
 
@@ -37,6 +52,10 @@ class _Executors:
         self._flags, self._is_data = dict(block._flags), [each[0] for each in block._cached_op_args]
         self._data = [position for position, is_data in enumerate(self._is_data) if is_data]
         self._compilation = vars(block).get(ATTRIBUTE) or _shared_compilation
+        if self._compilation and not IS_VERSION_1:
+            block._cached_op_args = [
+                (*rest, _untraced(own)) for *rest, own in block._cached_op_args
+            ]
         self._signature = frontends.load("mxnet").arrays.signature
         self._monitor: tuple[Any, ...] = ()
         self._generation = table.generation()

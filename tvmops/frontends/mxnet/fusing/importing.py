@@ -9,6 +9,7 @@ from tvmops.frontends.mxnet import builds
 from tvmops.frontends.mxnet.fusing import cores, onednn, pointwise, rearranging
 from tvmops.frontends.mxnet.fusing.symbols import VARIABLE, Entry, Operation, Symbol, Type
 from tvmops.fusion.groups import Core
+from tvmops.ir.convolution import DataGradient
 from tvmops.ir.expression import apply
 from tvmops.ir.graph import (
     Graph,
@@ -34,6 +35,7 @@ FORMAT_ATTRIBUTES: dict[str, tuple[str, Any, Any]] = {
 _NO_CORES = {"softmax_cross_entropy", *pointwise.EXPRESSIONS}
 _DIV_SQRT_DIM = "_contrib_div_sqrt_dim"  # whose expression depends on the last axis
 _ONLY_IN_INFERENCE = "BatchNorm", "Dropout"  # are they expressions
+_MOST_IMAGE_CHANNELS = 4
 #: Of the names of the operators whose results pass no gradient back.
 _CONSTANT = re.compile("BlockGrad|(zeros|ones|full|arange)_like|equal|greater|less|logical")
 
@@ -88,6 +90,7 @@ class Importer:
             if node.is_typed
             for is_backward in (False, True)[: 1 + self.is_recording]
             for call in self._kernel_calls(node, is_backward)
+            if not _is_dgrad_of_input_image(call, node)
         ]
 
     def _kernel_calls(self, node: Node, is_backward: bool = False) -> list[KernelCall]:
@@ -139,6 +142,14 @@ class Importer:
             len(set(shapes)) == 1 if self.on_gpu else in_onednn and result.is_image
         )
         return Pointwise(**vars(plain), expression=expression, shapes=shapes)
+
+
+def _is_dgrad_of_input_image(call: KernelCall, node: Node) -> bool:
+    """Few programs ask for it, and as a CNN's slowest pass it would take most of the budget."""
+    problem, producer = call.workload.problem, node.inputs[0].producer
+    is_input = producer is not None and producer.name == VARIABLE
+    is_narrow = isinstance(problem, DataGradient) and problem.sizes.channels <= _MOST_IMAGE_CHANNELS
+    return is_input and is_narrow
 
 
 def _is_constant(result: Value, node: Node) -> bool:
