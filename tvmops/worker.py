@@ -3,6 +3,7 @@
 multiprocessing's pools would import the user's script again and cannot give up on one task.
 """
 
+import importlib
 import math
 import os
 import pickle
@@ -86,6 +87,11 @@ class Worker:
             raise error
         return result  # type: ignore[no-any-return]
 
+    def start_importing(self, module: str) -> None:
+        """Ahead of the first call, while the caller does something else."""
+        with self._one_call:
+            self._start(module)
+
     def restart(self) -> None:
         with self._one_call:
             self._stop()
@@ -104,7 +110,7 @@ class Worker:
                 raise WorkerTimeoutError(f"no answer within {timeout:.1f} s")
             process.send_signal(signal.SIGCONT)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self, *modules: str) -> "subprocess.Popen[bytes]":
         if self._closed:
             raise TvmopsError("the worker is closed")
         self._connection, theirs = Pipe()
@@ -112,6 +118,7 @@ class Worker:
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         inherited = os.environ | {"TVMOPS_RUN": ""} if self._python else child_environment()
         with theirs:
+            self._connection.send(modules)
             self._process = subprocess.Popen(
                 self._command(theirs.fileno()),
                 env=inherited | self._environment,
@@ -153,6 +160,8 @@ def child_environment() -> dict[str, str]:
 def serve(descriptor: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection = Connection(descriptor)
+    for module in connection.recv():
+        importlib.import_module(module)
     while True:
         request = connection.recv_bytes()
         try:

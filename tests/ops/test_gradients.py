@@ -1,6 +1,7 @@
 """The backward kernels under each framework's autograd, against PyTorch's in float64."""
 
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -219,3 +220,37 @@ def test_pytorch_notices_an_input_that_changed_before_backward(front):
         tvmops.add(step.arrays["x"], step.dy, out=step.arrays["x"])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.backward(step.dy)
+
+
+def test_pytorch_frees_what_is_saved_and_goes_backward_once(front):
+    needs(front, "torch")
+    x = front.random(4, 8).requires_grad_()
+    with tvmops.mode("tuned"):
+        kept, dropped = tvmops.softmax(x), weakref.ref(tvmops.softmax(x).untyped_storage())
+    assert (calls("tuned"), dropped()) == (2, None)
+    kept.sum().backward(retain_graph=True)
+    kept.sum().backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        kept.sum().backward()
+
+
+def test_pytorch_gets_no_gradient_for_none(front):
+    needs(front, "torch")
+
+    class Blocked(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, y: y.clone()), staticmethod(lambda *_: None)
+
+    x = front.random(4, 8).requires_grad_()
+    with tvmops.mode("tuned"):
+        Blocked.apply(tvmops.softmax(x)).sum().backward()
+    assert (calls("tuned"), x.grad) == (1, None)
+
+
+def test_pytorch_drops_a_long_chain_without_recursing(front):
+    needs(front, "torch")
+    x = front.random(1, 8).requires_grad_()
+    with tvmops.mode("tuned"):
+        for _ in range(100_000):
+            x = tvmops.softmax(x)
+    del x
+    assert calls("tuned") == 100_000

@@ -87,11 +87,11 @@ class Hook(ABC):
 
     @abstractmethod
     def helper(self, call: Call, outputs: Sequence[str]) -> Callable[..., Any]:
-        """For a function's route that has kernels. See the framework's native/functions.cc."""
+        """For a function's route that has kernels. See the framework's native/ folder."""
 
     @abstractmethod
     def as_backward(self, call: Call, gradient: Runner) -> Callable[..., Any]:
-        """A user's gradient as the function of a backward route. See native/functions.cc."""
+        """A user's gradient as the function of a backward route. See native/ likewise."""
 
     @abstractmethod
     def recorded_contraction(self, call: Call, mode: modes.Mode) -> tuple[Runner, int] | None:
@@ -113,16 +113,17 @@ class Hook(ABC):
         """A library that crashes or misreads this build of the framework never enters the cache."""
         from tvmops.worker import Worker
 
-        def check(draft: Path) -> None:
-            with contextlib.closing(Worker()) as worker:
-                worker.call(_check, self._framework, draft, timeout=_CHECK_SECONDS)
-
-        with self._lock:
-            native_runtime.build()
+        with self._lock, contextlib.closing(Worker()) as checker:
             if anew or not self.is_built():
                 logging.getLogger("tvmops").warning(
                     "tvmops: building its hook for %s, once", self.name
                 )
+                checker.start_importing(type(self._framework).__module__)
+
+            def check(draft: Path) -> None:
+                checker.call(_check, self._framework, draft, timeout=_CHECK_SECONDS)
+
+            native_runtime.build()
             return self.recipe().build(check, anew).path
 
     def load(self) -> Functions | None:

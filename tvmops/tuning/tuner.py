@@ -107,12 +107,12 @@ class WorkerPool:
             measurer, evolver = Worker(), Worker()
             for each in (builders, measurer, evolver):
                 self._stack.callback(each.close)
-            starting = builders.start()
-            native_runtime.build()
+            starting, background = builders.start(), futures.ThreadPoolExecutor()
+            runtime = background.submit(native_runtime.build)
             peers = self._stack.enter_context(
                 framework_workers(self._device, self._framework, self._settings)
             )
-            background = futures.ThreadPoolExecutor()
+            runtime.result()  # or each peer would build it
             hooks = [
                 background.submit(peer.run, framework_benchmark.build_native_libraries)
                 for peer in peers

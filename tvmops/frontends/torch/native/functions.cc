@@ -1,15 +1,10 @@
 // The tvmops functions on PyTorch's tensors.
-//
-// A route's helper is `gradients(dy, *saved)` in PyTorch's own operators, for the backward passes
-// that must be differentiated, batched or traced themselves. A backward route's function is a user's
-// `gradient(dy, *arrays)`.
 #include "functions.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SequenceNumber.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/csrc/autograd/custom_function.h>
 
+#include "backward.h"
 #include "tensors.h"
 
 // From ATen/autocast_mode.h, which includes every operator and takes seconds to compile.
@@ -19,77 +14,9 @@ TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
 
 // From torch/csrc/autograd/python_variable.h, which needs Python's headers.
 extern PyObject *THPVariableClass, *ParameterClass;
-PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
 
 namespace tvmops {
 namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-struct TensorObject {
-  PyObject head;
-  at::Tensor tensor;
-};
-
-const at::Tensor& Unwrap(PyObject* object) {
-  return reinterpret_cast<TensorObject*>(object)->tensor;
-}
-
-struct SavedRoute final : torch::CustomClassHolder {
-  explicit SavedRoute(RoutePointer route) : route(std::move(route)) {}
-  const RoutePointer route;
-};
-
-// The forward kernel has run. The backward route's arrays are the call's, its results, then dy.
-struct Kernels final : torch::autograd::Function<Kernels> {
-  static at::Tensor forward(AutogradContext* context, at::TensorList, const RoutePointer& route,
-                            const Tensors* tensors) {
-    variable_list saved;
-    for (size_t i = 0; i < tensors->size(); ++i) {
-      saved.push_back(Needs(*route->backward, i, tensors->size()) ? (*tensors)[i] : at::Tensor());
-    }
-    context->save_for_backward(std::move(saved));
-    context->saved_data["route"] =
-        c10::IValue::make_capsule(c10::make_intrusive<SavedRoute>(route));
-    return (*tensors)[tensors->size() - route->results.size()];
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list dy) {
-    const Route& route = *static_cast<SavedRoute&>(*context->saved_data["route"].toCapsule()).route;
-    const variable_list saved = context->get_saved_variables();
-    const bool is_watched = c10::GradMode::is_enabled() || !IsOrdinary(dy[0]) ||
-                            c10::impl::TorchDispatchModeTLS::stack_len();
-    const PythonObject& users = route.backward->function;
-    const size_t arrays = saved.size() - route.results.size();
-    variable_list gradients = users        ? InPython(users, dy[0], {saved.data(), arrays})
-                              : is_watched ? InPython(route.helper, dy[0], saved)
-                                           : ByKernel(route, dy[0], saved);
-    gradients.resize(arrays + 2);  // constants, and forward's other arguments
-    return gradients;
-  }
-
-  static variable_list ByKernel(const Route& route, const at::Tensor& dy,
-                                const variable_list& saved) {
-    const Route& backward = *route.backward;
-    Tensors tensors(saved.begin(), saved.end());
-    tensors.push_back(dy);
-    RunKernels(backward, &tensors, dy.device());
-    return {tensors.end() - backward.results.size(), tensors.end()};
-  }
-
-  static variable_list InPython(const PythonObject& function, const at::Tensor& dy,
-                                at::TensorList saved) {
-    WithGil gil;
-    auto argument = [&](size_t i) { return THPVariable_Wrap(i ? saved[i - 1] : dy); };
-    const Owned found = CallOrThrow(function, Own(NewTuple(1 + saved.size(), argument)));
-    variable_list gradients;
-    for (ssize_t i = 0; i < PyTuple_Size(found.get()); ++i) {
-      gradients.push_back(Unwrap(PyTuple_GetItem(found.get(), i)));
-    }
-    return gradients;
-  }
-};
 
 // The nodes that this thread has made since `first`.
 void PinMode(torch::autograd::Node* node, uint64_t first, Mode mode) {
@@ -158,7 +85,8 @@ class Call {
     WithoutGil others_may_run;
     RunKernels(*route, &tensors, tensors[0].device());
     if (!route->backward) return Tensors(tensors.begin() + count_, tensors.end());
-    return {Kernels::apply(at::TensorList(tensors.data(), count_), route, &tensors)};
+    KernelBackward::Record(route, tensors);
+    return {tensors[count_]};
   }
 
   PyObject* const arrays_;
