@@ -11,7 +11,7 @@ from tvm_ffi import structural_equal
 
 from tvmops.custom.lowering import Axis, Index, Trace, Unsupported, array_name, require
 from tvmops.ir.expression import Expression, apply, evaluate, parts_of
-from tvmops.ir.reference.values import NumpyMath
+from tvmops.ir.numpy_math import NumpyMath
 
 #: What each of a stage's variables stands for.
 Scope = Mapping[Any, Axis | None]

@@ -21,8 +21,8 @@ _MEASURING_ROUNDS = 2
 
 
 class Measure(Protocol):
-    def __call__(self, workloads: Counter[Workload], target: Target) -> None:
-        """Tune as many as the budget reaches, and log them."""
+    def __call__(self, workloads: Counter[Workload], target: Target) -> bool:
+        """Tune as many as the budget reaches, and log them. False if it reached none."""
 
 
 @dataclass
@@ -87,12 +87,10 @@ class Compilation:
         self._counts[str(call.workload), operators, replace(choice, advice=None)] += 1
 
     def _measure(self, unmeasured: Counter[Workload], target: Target) -> bool:
-        """False if there was nothing new to try."""
+        """False if the logs have gained nothing."""
         new = Counter({each: n for each, n in unmeasured.items() if each not in self._tried})
-        if new and self.measure:
-            self._tried.update(new)
-            self.measure(new, target)
-        return bool(new)
+        self._tried.update(new)
+        return bool(new and self.measure and self.measure(new, target))
 
 
 def _missed(hopeful: Plan, target: Target, mode: modes.Mode) -> Iterator[counters.Counter]:

@@ -1,5 +1,6 @@
 """One spelling for equal expressions, so that they share their kernels and records."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmops.ir.expression import Apply, Expression, apply, evaluate, fold, names_in, parts_of
-from tvmops.ir.reference.values import NumpyMath
+from tvmops.ir.numpy_math import NumpyMath
 
 Bindings = dict[str, Expression]
 
@@ -104,6 +105,7 @@ def _in_terms_of(expression: Expression, argument: Expression) -> Expression | N
     return apply(expression.function, *known) if is_smooth else None
 
 
+@functools.lru_cache(1024)  # a model repeats its activation in every layer
 def _at_probes(formula: Expression) -> NDArray[np.float64]:
     with np.errstate(all="ignore"):
         return np.asarray(evaluate(formula, NumpyMath(), {"z": _PROBES}))

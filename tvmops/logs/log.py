@@ -77,7 +77,9 @@ def read_all(workloads_to_check: float = math.inf) -> list[Record]:
     """The good records in rising order of rank, with one warning for each damaged file."""
     records: list[Record] = []
     for path in paths():
-        log = read(path, workloads_to_check)
+        # The tests check the shipped ones, so a caller in a hurry need not.
+        is_trusted = path.parent == folders.SHIPPED_LOGS and workloads_to_check < math.inf
+        log = read(path, 0 if is_trusted else workloads_to_check)
         records += filter(_is_usable, log.records)
         if log.problems:
             more = f" (and {len(log.problems) - 1} more lines)" if log.problems[1:] else ""

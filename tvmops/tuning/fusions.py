@@ -36,10 +36,10 @@ class FusionTuner:
         self._is_default = budget is None
         self._budget = self._left = budget or _DEFAULT_BUDGET
 
-    def __call__(self, workloads: Counter[Workload], target: Target) -> None:
+    def __call__(self, workloads: Counter[Workload], target: Target) -> bool:
         caller = target.caller(next(iter(workloads)))
         if caller.capturing:
-            return
+            return False
         path = _skipped_path(target.device)
         skipped = {
             msgspec.structs.replace(each, budget=self._budget)
@@ -63,6 +63,8 @@ class FusionTuner:
         except (OSError, TvmopsError) as error:  # the model still runs, with what the logs have
             self._left = 0
             loading.warn_once(f"tvmops cannot tune this model's fusions: {error}")
+            return False
+        return bool(tuned)
 
     def _tune(
         self, counts: Counter[Workload], target: Target, framework: str, settings: Settings

@@ -22,7 +22,7 @@ def native(call: Call) -> Runner:
 
 @functools.cache
 def functions() -> dict[str, Runner]:
-    from tvmops.ir.reference.values import NumpyMath
+    from tvmops.ir.numpy_math import NumpyMath
 
     def on_arrays(function: Runner, *values: Array) -> Array:
         with np.errstate(all="ignore"):

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmops.ir.attention import Attention
+from tvmops.ir.numpy_math import NumpyMath
 from tvmops.ir.reference import sampling
 from tvmops.ir.reference.sampling import Arrays, Example, Expected
-from tvmops.ir.reference.values import Bounded, NumpyMath
+from tvmops.ir.reference.values import Bounded
 from tvmops.ir.tensor import EPSILON
 
 Matrix = NDArray[Any]

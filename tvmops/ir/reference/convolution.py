@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmops.ir.convolution import Convolution, ConvolutionPass, DataGradient, WeightGradient
+from tvmops.ir.numpy_math import NumpyMath
 from tvmops.ir.reference import gemm, sampling
 from tvmops.ir.reference.sampling import Example, Pool
-from tvmops.ir.reference.values import Bounded, NumpyMath
+from tvmops.ir.reference.values import Bounded
 from tvmops.ir.tensor import TensorSpec
 
 #: Examples draw their samples from a pool of this many, so that the reference stays cheap.

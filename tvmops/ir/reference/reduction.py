@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from tvmops.ir.formula import State
 from tvmops.ir.functions import Value
+from tvmops.ir.numpy_math import NumpyMath
 from tvmops.ir.problem import UNFUSED
 from tvmops.ir.reduction import Reduction
 from tvmops.ir.reference import sampling
 from tvmops.ir.reference.sampling import Arrays, Chunk, Example, Expected
-from tvmops.ir.reference.values import Bounded, BoundedMath, NumpyMath
+from tvmops.ir.reference.values import Bounded, BoundedMath
 from tvmops.ir.tensor import EPSILON
 
 _SLACK = 64 * EPSILON["float32"]  # float32's roundings on the way, relative to a magnitude

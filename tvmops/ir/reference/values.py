@@ -1,4 +1,4 @@
-"""NumPy's arrays as values: exact ones, and ones that know how far float32 may stray from them."""
+"""Exact values that know how far float32 may stray from them."""
 
 import math
 from dataclasses import dataclass
@@ -7,37 +7,12 @@ from typing import Any
 import numpy as np
 
 from tvmops.ir.functions import Value
+from tvmops.ir.numpy_math import NumpyMath
 from tvmops.ir.tensor import EPSILON
 
 _ROUNDING = EPSILON["float32"]
 _FLUSHED = 2.0**-120  # a GPU's special-function unit makes smaller results zero
 _LIBRARY_ERROR = 4 * _ROUNDING  # of the functions, as kernels compute them
-
-
-@dataclass
-class NumpyMath:
-    scalar: Value = None
-    count: Value = None
-    exp = staticmethod(np.exp)
-    log = staticmethod(np.log)
-    tanh = staticmethod(np.tanh)
-    sqrt = staticmethod(np.sqrt)
-    maximum = staticmethod(np.maximum)
-    reciprocal = staticmethod(np.reciprocal)
-
-    def erf(self, x: Value) -> Value:
-        from scipy.special import erf
-
-        return erf(x)
-
-    def rsqrt(self, x: Value) -> Value:
-        return x**-0.5
-
-    def if_positive(self, x: Value, then: Value, otherwise: Value) -> Value:
-        return np.where(x <= 0, otherwise, then)
-
-    def keep(self, x: Value) -> Value:
-        return x
 
 
 @dataclass(frozen=True)
