@@ -103,13 +103,13 @@ def test_one_command_tunes_a_range_of_lengths_and_new_ones_are_served():
     first = tvmops(command.replace("2m", "2s"), status=3)
     assert first.stdout == "256.0\n"
     assert "Tuning 1 workload(s)" in first.stderr
-    assert "next `tvmops run` should save up to" in first.stderr
+    assert "next `tvmops run` should save about" in first.stderr
     (winner,) = (each for each in log.read_all() if each.kind == "winner")
     assert winner.workload == "dot 126x256 256x256 float16"
 
     second = tvmops("run script.py 97", status=3)
     assert second.stdout == "256.0\n"
-    assert "tvmops saved up to" in second.stderr
+    assert "tvmops saved about" in second.stderr
     assert row(second.stderr, "dot Nx256 256x256 float16", "tuned", "won on a similar shape", "32")
     assert "compiling" not in second.stderr
     assert "Nothing new is left to tune." in second.stderr
@@ -152,7 +152,7 @@ def test_the_summary_leads_with_time_and_lists_the_costliest_first(capfd):
     run = Run(0, "", 0, b"", False, b"", "", "")
     summary.report(run, [often, costly], seconds=8)
     saved, share, _, _, first, second, advice = capfd.readouterr().err.splitlines()
-    assert saved == "tvmops saved up to 2.0 s (20%) in this run of 8.0 s."
+    assert saved == "tvmops saved about 2.0 s (20%) in this run of 8.0 s."
     assert share == "The operators that it covers took 4.1 s, or 51% of the run."
     assert (first.split()[0], second.split()[0]) == ("copy", "add")
     assert advice == "Tuning has little to gain: what is not tuned took only 100 ms."

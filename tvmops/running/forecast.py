@@ -62,8 +62,8 @@ def prepare_next_run(usages: list[Usage], seconds: float) -> str:
         return "There is nothing to gain: no kernel has beaten the framework on this program."
     amount = f"{summary.spell_seconds(saving)} ({summary.spell_share(saving, unpatched)})"
     if saving < unpatched / 100:
-        return f"There is little to gain: the next `tvmops run` should save up to {amount}."
-    return f"The next `tvmops run` should save up to {amount}."
+        return f"There is little to gain: the next `tvmops run` should save about {amount}."
+    return f"The next `tvmops run` should save about {amount}."
 
 
 def _as_numbered_here(device: Device) -> Device:

@@ -54,9 +54,9 @@ def spell_share(part: float, whole: float) -> str:
 def _headline(usages: list[Usage], seconds: float) -> Iterator[str]:
     saved, whole = sum(each.saved for each in usages), f"this run of {spell_seconds(seconds)}"
     if saved:
-        verb = "saved up to" if saved > 0 else "cost about"
+        verb = "saved" if saved > 0 else "cost"
         amount = f"{spell_seconds(abs(saved))} ({spell_share(abs(saved), seconds + saved)})"
-        yield f"tvmops {verb} {amount} in {whole}."
+        yield f"tvmops {verb} about {amount} in {whole}."
     elif any(each.ran_a_kernel for each in usages):
         yield f"tvmops cannot tell what it saved in {whole}: its kernels have no times on record."
     else:
