@@ -24,7 +24,7 @@ from tvmops.errors import TvmopsError
 from tvmops.logs.records import Settings
 from tvmops.ops.operator import Workload
 from tvmops.schedules.family import Candidate
-from tvmops.tuning import framework_benchmark, limits
+from tvmops.tuning import framework_benchmark, kernel_harness, limits
 from tvmops.tuning.pools import FrameworkWorker
 from tvmops.worker import Worker, child_environment
 
@@ -134,7 +134,7 @@ class Run:
         is_rival = name in RIVALS and "frameworks" in request.suites
         settings = self._common_threads() if is_rival else None
         worker = environments.start(name, request.pythons.get(name), request.device, settings)
-        measurer = Worker()
+        measurer = kernel_harness.new_worker()
         with self._limit.closing(worker), self._limit.closing(measurer):
             try:
                 self._measure_in(worker, measurer)

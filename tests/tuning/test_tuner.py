@@ -23,7 +23,7 @@ from tvmops.logs import log
 from tvmops.logs.parsing import parse_workload
 from tvmops.logs.records import Settings
 from tvmops.runtime import native_runtime
-from tvmops.tuning import limits, search, verify
+from tvmops.tuning import kernel_harness, limits, search, verify
 from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.tuner import Request, run_tuner
 from tvmops.worker import Worker
@@ -134,6 +134,30 @@ def test_the_last_winner_defends_its_place_against_lucky_trials():
     log.append(log.path_for(device.cpu()), earlier)
     (outcome,) = tune(workload, budget=0.1, settings=Settings(threads=1))
     assert (outcome.winner.family, outcome.winner.config) == ("cpu.packed_gemm", earlier[0].config)
+
+
+def test_the_default_survives_an_unlucky_trial():
+    workload = parse_workload("dot 100x100 100x100 float32")
+    default = schedules.defaults(workload.problem, device.cpu())[0]
+    trial = {"kind": "trial", "threads": 1}
+    slow = {"family": "cpu.generic_dot", "config": {"rows": 4, "columns": 64}}
+    earlier = [make_record(workload, kernel_us=1e6, config=default.fields, **trial)]
+    earlier += [make_record(workload, kernel_us=100, **trial, **slow)]
+    log.append(log.path_for(device.cpu()), earlier)
+    (outcome,) = tune(workload, budget=0.1, settings=Settings(threads=1))
+    assert (outcome.winner.family, outcome.winner.config) == (default.family.name, default.fields)
+
+
+def busy_seconds_after_a_reference():
+    np.ones((512, 512)) @ np.ones((512, 512))
+    before = time.process_time()
+    time.sleep(0.1)
+    return time.process_time() - before
+
+
+def test_no_thread_spins_beside_a_trial():
+    with contextlib.closing(kernel_harness.new_worker()) as worker:
+        assert worker.call(busy_seconds_after_a_reference) < 0.02
 
 
 def test_refresh_times_a_stale_config_again_without_searching():

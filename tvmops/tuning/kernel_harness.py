@@ -14,6 +14,7 @@ from tvmops.runtime.launch import Launch
 from tvmops.schedules.family import Candidate
 from tvmops.tuning import timing, verify
 from tvmops.tuning.memory import Addresses, open_memory
+from tvmops.worker import Worker
 
 _GUARD_BYTES = 1 << 16
 _POISON = 0xFF  # a NaN in every dtype
@@ -104,6 +105,11 @@ class KernelHarness:
 def _are_identical(a: NDArray[Any], b: NDArray[Any]) -> bool:
     """A difference usually shows early."""
     return np.array_equal(a[:_GUARD_BYTES], b[:_GUARD_BYTES]) and np.array_equal(a, b)
+
+
+def new_worker() -> Worker:
+    """After a reference, OpenBLAS's threads would spin, and make a CPU kernel 30 times as slow."""
+    return Worker({"OPENBLAS_THREAD_TIMEOUT": "4"})
 
 
 _current: list[KernelHarness] = []  # at most one, since a workload may fill the device

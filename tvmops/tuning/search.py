@@ -97,7 +97,7 @@ class Search:
         futures.wait([build for build in building if build.running()], HANG_SECONDS)
 
     def finalists(self, holders: list[Candidate]) -> list[Candidate]:
-        """The fastest trials, and the last winner, so that tuning again cannot lose ground."""
+        """The fastest trials, and those that must not lose by bad luck, such as the last winner."""
         ranked = sorted(self.times, key=self.times.__getitem__)[:_FINALISTS]
         close = [each for each in ranked if self.times[each] < _FINALIST_RANGE * self.best_us]
         working = [each for each in holders if self.times.get(each, math.inf) < math.inf]

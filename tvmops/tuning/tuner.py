@@ -20,7 +20,7 @@ from tvmops.logs.records import Comparison, Record, Settings
 from tvmops.ops.operator import Workload
 from tvmops.runtime import native_runtime, policy
 from tvmops.schedules.family import Candidate
-from tvmops.tuning import compiler_benchmark, framework_benchmark, limits, timing
+from tvmops.tuning import compiler_benchmark, framework_benchmark, kernel_harness, limits, timing
 from tvmops.tuning.cost_model import CostModel
 from tvmops.tuning.pools import FrameworkWorker, framework_workers
 from tvmops.tuning.priorities import Priorities
@@ -104,7 +104,7 @@ class WorkerPool:
     def start(self) -> tuple[Builders, Worker, Worker, list[FrameworkWorker]]:
         if not self._started:
             builders = Builders(usable_cores() // self._sharers)
-            measurer, evolver = Worker(), Worker()
+            measurer, evolver = kernel_harness.new_worker(), Worker()
             for each in (builders, measurer, evolver):
                 self._stack.callback(each.close)
             starting, background = builders.start(), futures.ThreadPoolExecutor()
@@ -295,7 +295,9 @@ class _Run:
         workload, seconds = search.workload, self._comparison_seconds()
         self.report(self._spent(), f"{workload}: timing the winner")
         try:
-            finalists = search.finalists(self._logged(search)[:1])
+            # On a shared CPU, another tenant can double a trial's time.
+            default = self._defaults(search)[:1] if self.request.device.kind == "cpu" else []
+            finalists = search.finalists([*self._logged(search)[:1], *default])
             is_settled = self.request.device.kind == "cuda" and not finalists[1:]
             winner, measured = search.play_off(finalists, 0 if is_settled else seconds)
             compared = [self._compare(peer, workload, winner, seconds) for peer in self.peers]
