@@ -102,12 +102,20 @@ def test_the_mma_space_fits_99_kb_on_every_gpu():
         ("neon", r"fmla\s.*4s"),
     ],
 )
+@pytest.mark.parametrize(
+    ("text", "least"),
+    [
+        ("dot 99x99 99x99 float32", 96),
+        ("conv2d 1x64x28x28 64x64x1x1 float32 channels_last", 24),
+        ("conv2d 1x64x28x28 64x64x3x3 float32 stride=2 padding=1 channels_last", 24),
+    ],
+)
 def test_the_cpu_kernel_keeps_its_accumulators_in_the_targets_vector_registers(
-    worker, arch, multiply_add
+    worker, arch, multiply_add, text, least
 ):
     cpu = dataclasses.replace(device.cpu(), arch=arch)
-    candidate = schedules.defaults(parse_workload("dot 99x99 99x99 float32").problem, cpu)[0]
+    candidate = schedules.defaults(parse_workload(text).problem, cpu)[0]
     blocks = re.split(r"\n\.LBB\w+:", worker.call(codegen.assembly, candidate))
     inner_loop = max(blocks, key=lambda block: len(re.findall(multiply_add, block)))
-    assert len(re.findall(multiply_add, inner_loop)) >= 96
+    assert len(re.findall(multiply_add, inner_loop)) >= least
     assert not re.search(r"vmov\w+\s+%[yz]mm\d+, .*\(|\bst[rp]\s", inner_loop)

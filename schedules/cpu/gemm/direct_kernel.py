@@ -22,12 +22,15 @@ from tvmops.schedules.cpu.primitives.tasks import (
     LINE,
     WORK_PER_TASK,
     for_vectors,
+    limit_tasks,
     prefetch,
     share_of,
 )
 from tvmops.schedules.script import consecutive, divide, steps, store, unravel, variable, when
 
 _DEPTH = 128  # of a slice, whose terms are summed in one chain: a longer one is less accurate
+#: By a vector's lanes. With more, LLVM hoists so many loads that it spills accumulators.
+_UNROLLS = {4: (1,), 8: (4, 1), 16: (4, 1)}
 _PREFETCHING_STRIPS = 8  # that together fetch the next slice
 
 
@@ -65,6 +68,11 @@ class _Windows:
 
     def read(self, offset: Any) -> Any:
         return self._pixels.array[offset]
+
+    def prefetch(self, offset: Any, pixels: int) -> None:
+        """The line that is that many of the result's pixels on, if they lie in one row."""
+        ahead = pixels * self._conv.across.stride * self._pixels.pitch
+        prefetch(self._pixels.array, offset + ahead, 1, for_writing=False)
 
     def _offset(self, row: Any, column: Any, channel: Any) -> Any:
         return self._pixels.offset(row * self._width + column, channel)
@@ -106,12 +114,14 @@ class _Kernel:
         conv, rows = self._conv, self._config.rows
         pixels, panels = count_pixels(conv), variable(steps(conv.sizes.filters, self._panel))
         tasks = divide(pixels * conv.sizes.filters * self._weight.pitch, WORK_PER_TASK)
-        threads = variable(T.call_extern("int64", "tvmops_limit_tasks", tasks))
+        threads = limit_tasks(tasks)
         self._windows = _Windows(conv, self._arrays, self._lanes)
         strips = variable(steps(pixels, rows))
         count = variable(steps(strips, self._config.pixels // rows))
-        wanted = T.Select(threads > 1, 8 * threads, T.int64(1))
+        count = variable(T.Select(count > threads, steps(count, threads) * threads, count))
+        wanted = T.Select(threads > 1, 2 * threads, T.int64(1))  # each cut reads the pixels again
         cuts = variable(T.min(steps(wanted, T.max(count, 1)), panels))
+        limit_tasks(count * cuts)  # so a thread gets the same part of the image in every layer
         with T.parallel(count * cuts) as task:
             cut, block = unravel(task, cuts)
             first, size = (variable(each * rows) for each in share_of(strips, count, block))
@@ -138,10 +148,15 @@ class _Kernel:
                 next_left, next_start = T.Select(is_last, left + self._panel, left), start + depth
                 ahead = self._weight.offset(next_left, T.Select(is_last, T.int64(0), next_start))
                 with T.serial(strips) as strip:
+                    top = variable(strip * config.rows)
                     with when(is_last):
-                        self._prefetch_results(first + strip * config.rows, left)
+                        self._prefetch_results(first + top, left)
                     self._multiply(strip, start, depth, ahead)
-            self._write(first, pixels, left)
+                    if self._conv.channels_last:
+                        with when(is_last):  # while the totals are in L1
+                            self._write(first, top, T.min(config.rows, pixels - top), left)
+            if not self._conv.channels_last:  # a strip is too short to transpose
+                self._write(first, 0, pixels, left)
 
     def _pack(self, left: Any, start: Any, depth: Any) -> None:
         """Spare filters repeat the last."""
@@ -164,15 +179,19 @@ class _Kernel:
         next_slice = self._weight._replace(start=variable(ahead + own))
 
         def multiply(first: Any, count: int) -> None:
-            for j in range(share if count > 1 else 0):
-                prefetch(next_slice.array, next_slice.offset(j, first), 1, for_writing=False)
             with T.unroll(count) as u:
                 reach = windows.reach(start + first + u)
                 accumulators.add_outer_product(
                     lambda i: windows.read(corners[i] + reach), self._slice, first + u
                 )
 
-        for_vectors(T.int64(0), depth, (LINE // 2, 1), multiply)
+        with T.serial(steps(depth, LINE)) as line:
+            k = variable(line * LINE)
+            for j in range(share):
+                prefetch(next_slice.array, next_slice.offset(j, k), 1, for_writing=False)
+            for corner in corners if self._conv.taps == 1 else ():
+                windows.prefetch(corner + start + k, config.rows)
+            for_vectors(k, variable(T.min(k + LINE, depth)), _UNROLLS[self._lanes], multiply)
         with when(start == 0):
             for i, j, vector in accumulators:
                 self._totals[top + i, j] = vector
@@ -188,20 +207,21 @@ class _Kernel:
                 start = (top + i) * conv.sizes.filters + left
                 prefetch(self._arrays[name], start, self._panel, name == conv.result)
 
-    def _write(self, first: Any, pixels: Any, left: Any) -> None:
+    def _write(self, first: Any, top: Any, pixels: Any, left: Any) -> None:
+        """That many rows of the totals, from `top` on. Row 0 is that of the pixel `first`."""
         *_, filters, _, _, height, width = self._conv.sizes
 
         def write(channels: Any) -> None:
             def write_row(row: Any, begin: Any, end: Any, skipped: Any) -> None:
                 y, sample = unravel(row, height)
                 self._y.write(
-                    lambda pixel, *place: self._totals.read(begin - skipped + pixel, *place),
+                    lambda pixel, *place: self._totals.read(top + begin - skipped + pixel, *place),
                     (sample, y, begin, left),
                     variable(end - begin),
                     channels,
                 )
 
-            for_runs(first, pixels, width, write_row)
+            for_runs(first + top, variable(pixels), width, write_row)
 
         with when(left + self._panel <= filters):
             write(self._panel)

@@ -14,7 +14,7 @@ from tvmops.schedules.cpu.gemm.matrices import Matrix
 from tvmops.schedules.cpu.gemm.operands import Operands
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.blocks import Block
-from tvmops.schedules.cpu.primitives.tasks import LINE_BYTES, for_vectors, prefetch
+from tvmops.schedules.cpu.primitives.tasks import LINE_BYTES, for_vectors, limit_tasks, prefetch
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath, across_lanes
 from tvmops.schedules.script import assign, divide, steps, store, unravel, variable
 
@@ -31,7 +31,7 @@ def gemv(config: Config, variant: Gemm, lanes: int) -> Any:
         alignment, (batch, m, n, k) = ITEM_BYTES[problem.dtype], problem.sizes
         arrays = script.flat_arguments(problem.arguments, alignment, (), problem.integers)
         useful = divide(batch * n * k * steps(m, 4), _ELEMENTS_PER_TASK)
-        threads = variable(T.call_extern("int64", "tvmops_limit_tasks", useful))
+        threads = limit_tasks(useful)
         # Equal shares of whole vectors, and as many for each thread.
         wanted = steps(steps(n, most), threads) * threads
         size = variable(most if variant.transpose_b else steps(steps(n, wanted), 64) * 64)

@@ -22,7 +22,13 @@ from tvmops.schedules.cpu.gemm.packed import Config, partial_accumulators, task_
 from tvmops.schedules.cpu.gemm.phases import PhaseFilters, PhaseResult
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.registers import RegisterTile
-from tvmops.schedules.cpu.primitives.tasks import LINE, WORK_PER_TASK, for_vectors, share_of
+from tvmops.schedules.cpu.primitives.tasks import (
+    LINE,
+    WORK_PER_TASK,
+    for_vectors,
+    limit_tasks,
+    share_of,
+)
 from tvmops.schedules.cpu.primitives.vector_math import VectorMath
 from tvmops.schedules.script import (
     assign,
@@ -48,7 +54,7 @@ def packed_gemm(config: Config, variant: Contraction, lanes: int) -> Any:
         gemm, columns = task_sizes(problem), config.vectors * lanes
         work = T.max(gemm.m, config.rows) * steps(gemm.n, columns) * columns * gemm.k
         tasks = divide(work * gemm.batch if config.apart else work, WORK_PER_TASK)
-        threads = variable(T.call_extern("int64", "tvmops_limit_tasks", tasks))
+        threads = limit_tasks(tasks)
         with (T.parallel if config.apart else T.serial)(gemm.batch) as batch:
             operands = Operands(problem, arrays, batch, bool(config.merged))
             accumulators = arrays.get("accumulators", arrays[problem.result])

@@ -21,7 +21,7 @@ from tvmops.schedules.cpu.gemm.winograd import Config, count_tiles
 from tvmops.schedules.cpu.primitives import blocks
 from tvmops.schedules.cpu.primitives.blocks import Block
 from tvmops.schedules.cpu.primitives.registers import RegisterTile
-from tvmops.schedules.cpu.primitives.tasks import LINE, prefetch, share_of
+from tvmops.schedules.cpu.primitives.tasks import LINE, limit_tasks, prefetch, share_of
 from tvmops.schedules.cpu.primitives.vector_math import across_lanes
 from tvmops.schedules.script import assign, steps, unravel, variable, when
 
@@ -80,7 +80,7 @@ class _Kernel:
 
     def emit(self) -> None:
         tiles, config = variable(count_tiles(self._conv)), self._config
-        threads = variable(T.call_extern("int64", "tvmops_limit_tasks", tiles * self._panels))
+        threads = limit_tasks(tiles * self._panels)
         if not config.apart:
             self._allocate_filters(self._panels)
             with T.parallel(self._panels * self._chunks) as task:
@@ -88,6 +88,7 @@ class _Kernel:
         count = variable(steps(tiles, self._size))
         wanted = T.Select(threads > 1, (2 if config.apart else 4) * threads, T.int64(1))
         cuts = variable(T.min(steps(wanted, T.max(count, 1)), self._panels))
+        limit_tasks(count * cuts)  # so a thread gets the same part of the image in every layer
         with T.parallel(count * cuts) as task:
             cut, block = unravel(task, cuts)
             first = variable(block * self._size)

@@ -15,9 +15,13 @@ _ELEMENTS_PER_TASK = 1 << 14  # below which waking a thread does not pay
 _RUN = 32
 
 
+def limit_tasks(useful: Any) -> Any:
+    """Tell the launcher how many tasks are worth making, and learn how many threads run them."""
+    return variable(T.call_extern("int64", "tvmops_limit_tasks", useful))
+
+
 def share_out(elements: Any) -> None:
-    """Tell the launcher how many tasks are worth making."""
-    T.evaluate(T.call_extern("int64", "tvmops_limit_tasks", divide(elements, _ELEMENTS_PER_TASK)))
+    limit_tasks(divide(elements, _ELEMENTS_PER_TASK))
 
 
 def share_of(total: Any, parts: Any, index: Any) -> tuple[Any, Any]:
