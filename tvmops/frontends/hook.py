@@ -91,7 +91,7 @@ class Hook(ABC):
 
     @abstractmethod
     def as_backward(self, call: Call, gradient: Runner) -> Callable[..., Any]:
-        """A user's gradient as the function of a backward route. See native/ likewise."""
+        """A user's gradient as the function of a backward route. See the native/ folder."""
 
     @abstractmethod
     def recorded_contraction(self, call: Call, mode: modes.Mode) -> tuple[Runner, int] | None:
