@@ -16,6 +16,7 @@ from tvmops.schedules.cuda.attention.hopper import HopperAttention
 from tvmops.schedules.cuda.attention.hopper_backward import HopperAttentionBackward
 from tvmops.schedules.cuda.gemm.depthwise import Depthwise
 from tvmops.schedules.cuda.gemm.depthwise_wgrad import DepthwiseWgrad
+from tvmops.schedules.cuda.gemm.direct import DirectConv
 from tvmops.schedules.cuda.gemm.fma import FmaGemm
 from tvmops.schedules.cuda.gemm.generic import GenericCudaDot
 from tvmops.schedules.cuda.gemm.hopper import HopperConvAsGemm, HopperGemm
@@ -42,6 +43,7 @@ FAMILIES: list[AnyFamily] = [
     GenericCpuConv2d(),
     Depthwise(),
     DepthwiseWgrad(),
+    DirectConv(),
     HopperConvAsGemm(),
     HopperGemm(),
     MmaConvAsGemm(),

@@ -153,9 +153,14 @@ def _compile_for_host(source, kernels, output):
 
 
 def _place_shared_arrays(kernel):
-    declaration = r"__shared__ float (\w+)\[(\d+)\]"
-    offsets = itertools.accumulate([0, *(int(size) for _, size in re.findall(declaration, kernel))])
-    return re.sub(declaration, lambda found: f"float* {found[1]} = Shared({next(offsets)})", kernel)
+    declaration = r"__shared__ (?:alignas\(\d+\) )?(\w+) (\w+)\[(\d+)\]"
+    sizes = (int(size) for *_, size in re.findall(declaration, kernel))
+    offsets = itertools.accumulate([0, *sizes])
+    return re.sub(
+        declaration,
+        lambda found: f"auto {found[2]} = ({found[1]}*)Shared({next(offsets)})",
+        kernel,
+    )
 
 
 def _describe_tiles(library, tensor_map, dtype, rank, data, *numbers):

@@ -26,6 +26,7 @@ CORES = [
     ("conv2d 2x32x5x7 48x16x1x1 float16 groups=2 channels_last", "2x48x5x7", "48x1x1 2x1x5x7"),
     ("conv2d 2x16x9x7 16x1x3x3 float16 groups=16 channels_last", "2x16x7x5", "16x1x1 7x1"),
     ("conv2d 2x3x17x15 24x3x7x7 float16 stride=2 padding=3", "2x24x9x8", "24x1x1 2x1x9x8"),
+    ("conv2d 2x8x5x9 16x8x1x1 float16 channels_last", "2x16x5x9", "16x1x1 2x1x5x1 9"),
     ("layernorm 17x264 float16", "17x264", "264 17x1"),
     ("rmsnorm 5x1031 bfloat16", "5x1031", "1031 1"),
     ("softmax 3x70x12 float32 axis=1", "3x70x12", "70x1 3x1x12 3x70x1"),

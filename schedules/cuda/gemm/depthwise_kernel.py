@@ -4,20 +4,15 @@ import functools
 import itertools
 from typing import Any
 
-from tvm.tirx.script import builder as T
-
 from tvmops.ir.convolution import ConvolutionPass
-from tvmops.ir.expression import Expression, evaluate, names_in
-from tvmops.ir.problem import Input
 from tvmops.schedules import script
+from tvmops.schedules.cuda.gemm.column_epilogue import write_column
 from tvmops.schedules.cuda.gemm.depthwise import Config
-from tvmops.schedules.cuda.gemm.depthwise_images import Plane, at_any_size, readers
+from tvmops.schedules.cuda.gemm.planes import Plane, at_any_size, readers
 from tvmops.schedules.cuda.primitives.fragment import RegisterFragment
-from tvmops.schedules.cuda.primitives.lanes import math_for
 from tvmops.schedules.cuda.primitives.launch import Launcher
-from tvmops.schedules.hoisting import hoist
 from tvmops.schedules.implicit_gemm import traversals
-from tvmops.schedules.script import assign, divide, steps, unravel, variable, when, widen
+from tvmops.schedules.script import assign, divide, steps, unravel, variable, when
 
 _THREADS = 128
 
@@ -93,53 +88,7 @@ def _write(tile: Tile, result: Plane, arrays: dict[str, Any], top: Any, left: An
         [list(itertools.chain(*row[start : start + result.pixels])) for row in tile]
         for start in range(0, len(tile[0]), result.pixels)
     )
-    _write_column(first, result, arrays, top, left)
+    write_column(first, len(tile), result, arrays, top, left)
     for step, column in enumerate(others, 1):
         with when(left + step < result.accesses):
-            _write_column(column, result, arrays, top, left + step)
-
-
-def _write_column(
-    column: list[list[Any]], result: Plane, arrays: dict[str, Any], top: Any, x: Any
-) -> None:
-    conv, channels, pixels = result.conv, result.channels, result.pixels
-
-    def read(tensor: Input, y: Any) -> list[Any]:
-        """An input of the epilogue, for each lane."""
-        array = arrays[tensor.name]
-        if tensor.is_full:
-            loaded = result.fragment(tensor.dtype)
-            loaded.load(0, array, result.offset(y, x))
-            return loaded.widened(0)
-        places = (
-            conv.image(result.sample, result.vector * channels + i, 0, y, x * pixels + j)
-            for j, i in itertools.product(range(pixels), range(channels))
-        )
-        return [variable(widen(array[tensor.offset(conv.domain, each)])) for each in places]
-
-    def derive(expression: Expression, y: Any) -> list[Any]:
-        own = {
-            each.name: read(each, y)
-            for each in conv.fusion.inputs
-            if each.name in names_in(expression)
-        }
-        by_lane = (dict(zip(own, lane, strict=True)) for lane in zip(*own.values(), strict=True))
-        return [variable(evaluate(expression, m, named)) for named in by_lane]
-
-    def obtain(tensor: Input, y: Any) -> list[Any]:
-        return derive(derived[tensor.name], y) if tensor.name in derived else read(tensor, y)
-
-    m, (fusion, derived) = math_for(conv.dtype), hoist(conv.fusion)
-    inputs, is_row = fusion.inputs, conv.image(False, False, False, True, False)
-    shared = {each.name: obtain(each, 0) for each in inputs if not any(each.followed(is_row))}
-    for row, totals in enumerate(column):
-        y = T.min(top + row, result.height - 1)
-        at = {each.name: shared.get(each.name) or obtain(each, y) for each in inputs}
-        values = [
-            fusion.after(m, total, {name: lanes[lane] for name, lanes in at.items()})
-            for lane, total in enumerate(totals)
-        ]
-        rounded = result.fragment(conv.dtype)
-        rounded.fill(0, values.__getitem__)
-        with when(top + row < result.height):
-            rounded.store(0, arrays[conv.result], result.offset(top + row, x))
+            write_column(column, len(tile), result, arrays, top, left + step)

@@ -13,8 +13,8 @@ from tvm.tirx.script import builder as T
 from tvmops.ir.convolution import ConvolutionPass
 from tvmops.ir.formula import State
 from tvmops.schedules import script
-from tvmops.schedules.cuda.gemm.depthwise_images import Plane, at_any_size, readers
 from tvmops.schedules.cuda.gemm.depthwise_wgrad import THREADS, Config, Grid
+from tvmops.schedules.cuda.gemm.planes import Plane, at_any_size, readers
 from tvmops.schedules.cuda.primitives.lanes import Lanes
 from tvmops.schedules.cuda.primitives.launch import Launcher
 from tvmops.schedules.cuda.primitives.reduction_group import ReductionGroup

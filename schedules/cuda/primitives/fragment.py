@@ -25,7 +25,7 @@ class RegisterFragment:
         """In float32. CUDA's own conversion would keep each bfloat16 in a register of its own."""
         if self._dtype != "bfloat16" or self._size == 1:
             return [widen(each) for each in self[step]]
-        pairs = [(word << T.uint32(16), word & T.uint32(0xFFFF0000)) for word in self._in(step)]
+        pairs = [(word << T.uint32(16), word & T.uint32(0xFFFF0000)) for word in self.words(step)]
         return [T.reinterpret("float32", bits) for pair in pairs for bits in pair]
 
     def disguise(self, step: Any, zero: Any) -> None:
@@ -34,7 +34,7 @@ class RegisterFragment:
         It must then widen halves again, where it would have kept them in twice the registers.
         """
         if self._dtype != "float32":
-            self._set(step, [word + zero for word in self._in(step)])
+            self._set(step, [word + zero for word in self.words(step)])
 
     def fill(self, step: Any, value: Callable[[int], Any]) -> None:
         for lane in range(self._size):
@@ -71,7 +71,7 @@ class RegisterFragment:
 
         def shift(step: Any) -> None:
             offset = variable(T.Cast("uint32", remainder(start, size) * (16 // size)))  # in bytes
-            words = both._in(0) + both._in(1)
+            words = both.words(0) + both.words(1)
             for distance in (2, 1):
                 moves = (offset & T.uint32(4 * distance)) != 0
                 words = [
@@ -83,7 +83,7 @@ class RegisterFragment:
 
         return shift
 
-    def _in(self, step: Any) -> list[Any]:
+    def words(self, step: Any) -> list[Any]:
         return [self._words[step * self._step_words + i] for i in range(self._step_words)]
 
     def _set(self, step: Any, words: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""A thread's view of the images of a depthwise convolution, for all three of its passes."""
+"""A thread's view of a convolution's images, in the kernels that are no GEMM."""
 
 import functools
 import itertools
@@ -42,9 +42,16 @@ class Plane:
     def fragment(self, dtype: str) -> RegisterFragment:
         return RegisterFragment(dtype, 1, self.channels * self.pixels)
 
+    def place(self, channel: Any, y: Any, x: Any) -> tuple[Any, ...]:
+        """An element's indices. Either the groups or their channels are just one."""
+        is_one_group = isinstance(self.conv.sizes.groups, int)
+        group, own = (0, channel) if is_one_group else (channel, 0)
+        return self.conv.image(self.sample, group, own, y, x)
+
     def offset(self, y: Any, x: Any) -> Any:
         """It counts whole accesses, and so does `x`."""
-        vectors, width = divide(self.conv.sizes.groups, self.channels), self.accesses
+        sizes = self.conv.sizes
+        vectors, width = divide(sizes.groups * sizes.filters, self.channels), self.accesses
         axes = zip(
             self.conv.image(0, vectors, 1, self.height, width),
             self.conv.image(self.sample, self.vector, 0, y, x),
