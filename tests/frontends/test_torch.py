@@ -90,7 +90,8 @@ def test_a_record_serves_only_its_own_precision(pair):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert explanation.path == "fallback"
-    assert "call tvmops.tune" in explanation.reason
+    # A workload's text can say TF32, but no other precision.
+    assert ("float32 tf32'" if pair[0].is_cuda else "call tvmops.tune") in explanation.reason
     assert tvmops.explain(tvmops.dot, *pair).path == "tuned"
 
 

@@ -1,5 +1,6 @@
 """An XGBoost model of how close to its workload's best a candidate comes."""
 
+import functools
 import math
 import random
 from collections import defaultdict
@@ -17,6 +18,7 @@ from tvmops.schedules.family import Candidate
 _PARAMETERS = {"max_depth": 5, "eta": 0.25, "min_child_weight": 1, "nthread": 1, "verbosity": 0}
 _TREES = 40
 _MOST_SAMPLES = 2000  # the latest; more would make each fit slower than a measurement
+_REMEMBERED = 8192  # candidates, which is more than a space has
 _LEAST_SAMPLES = 4
 _EXPLORATION = 0.15
 
@@ -29,6 +31,8 @@ class CostModel:
     def __init__(self) -> None:
         self._samples: list[tuple[Workload, Features, float]] = []
         self._random = random.Random()
+        # A search ranks its whole space after each trial.
+        self._features = functools.lru_cache(_REMEMBERED)(_features)
 
     def learn(self, workload: Workload, candidate: Candidate, kernel_us: float) -> None:
         """A failed candidate's time is infinite."""
@@ -61,7 +65,7 @@ class CostModel:
 
         # Telling the fast apart matters more than telling the slow apart.
         model = xgboost.train(_PARAMETERS, matrix(known, label=shares, weight=shares + 0.2), _TREES)
-        scores = model.predict(matrix([_features(workload, each) for each in candidates]))
+        scores = model.predict(matrix([self._features(workload, each) for each in candidates]))
         return [candidates[i] for i in np.argsort(-scores, kind="stable")]
 
 

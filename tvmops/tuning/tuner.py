@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import time
 from collections import Counter, defaultdict
@@ -30,8 +31,8 @@ from tvmops.worker import Worker
 
 _COMPARING_SHARE = 0.3  # of the budget, for play-offs and comparisons with frameworks
 _COMPARISON_SECONDS = (0.3, 3.0)
-_GPU_REFRESH_SECONDS = 0.8  # of a comparison; a GPU's times vary far less than a CPU's
 _COMPILING_SECONDS = {"cuda": 1.5, "cpu": 4.0}  # that a framework's compiler takes over a workload
+_AHEAD = 4  # workloads for each builder, of which a refresh finds many built already
 _NEIGHBOURS = 3  # whose configs a search begins with
 _SEARCHING_SHARE = 0.5  # of the budget, which minor workloads leave to the search
 
@@ -167,7 +168,24 @@ class _Run:
         self._priorities = Priorities(calls, self.request.device, records)
         self._known = Seeds(records, self.request.device)
         self._trials = self._earlier_trials(records)
-        reached = self._open_in_order(outcomes)
+        order = [outcomes[each] for each in self._priorities.in_order() if each in calls]
+        if self.request.refresh:
+            self._refresh(order)
+        else:
+            self._share_budget(self._open_in_order(order))
+
+    def _refresh(self, order: list[Outcome]) -> None:
+        """One after another, so that each workload's reference is computed once for its kernel."""
+        workloads, ahead = [each.workload for each in order], _AHEAD * self.equipment.builders.size
+        for position, outcome in enumerate(order):
+            if position and self._seconds_left() <= 0:
+                break
+            self._build_ahead(workloads[position : position + ahead])
+            outcome.failure = self._open(search := self._search(outcome.workload))
+            if not outcome.failure:
+                self._close(search, outcome)
+
+    def _share_budget(self, reached: list[tuple[Outcome, Search]]) -> None:
         owed = sum(self._closing_seconds(search) for _, search in reached)
         reserved = self.request.reserve * (self._seconds_left() - owed)
         for position, (outcome, search) in enumerate(reached):
@@ -175,16 +193,16 @@ class _Run:
             spare = (
                 self._seconds_left() - sum(map(self._closing_seconds, waiting)) - max(reserved, 0)
             )
-            if spare > 0 and not self.request.refresh:
+            if spare > 0:
                 share = self._weight(search) / sum(map(self._weight, waiting))
                 deadline = time.monotonic() + spare * share
                 search.explore(self._seeds(search), deadline, self._reporter(search))
             if self.request.part == (0, 1):
                 self._close(search, outcome)
 
-    def _open_in_order(self, outcomes: Mapping[Workload, Outcome]) -> list[tuple[Outcome, Search]]:
+    def _open_in_order(self, outcomes: list[Outcome]) -> list[tuple[Outcome, Search]]:
         """As many as the budget has room to time against the frameworks."""
-        order = [each for each in self._priorities.in_order() if not outcomes[each].failure]
+        order = [each.workload for each in outcomes]
         minor, owed = self._priorities.minor(), 0.0
         reached: list[tuple[Outcome, Search]] = []
         for position, workload in enumerate(order):
@@ -193,7 +211,7 @@ class _Run:
                 break
             if workload in minor and spare < _SEARCHING_SHARE * self.request.budget:
                 continue
-            search, outcome = self._search(workload), outcomes[workload]
+            search, outcome = self._search(workload), outcomes[position]
             self._build_ahead(order[position : position + self.equipment.builders.size])
             outcome.failure = self._open(search)
             if not outcome.failure:
@@ -203,9 +221,9 @@ class _Run:
 
     def _build_ahead(self, workloads: list[Workload]) -> None:
         """If the first one's kernel must be built, the other cores build those of the next."""
-        firsts = [self._first_kernels(self._search(each))[:1] for each in workloads]
-        if firsts[0] and not binaries.find(firsts[0][0]):
-            kernels = dict.fromkeys(kernel for own in firsts for kernel in own)
+        firsts = (self._first_kernels(self._search(each))[:1] for each in workloads)
+        if (first := next(firsts)) and not binaries.find(first[0]):
+            kernels = dict.fromkeys(itertools.chain(first, *firsts))
             futures.wait(list(map(self.equipment.builders.build, kernels)))
 
     def _weight(self, search: Search) -> float:
@@ -324,7 +342,7 @@ class _Run:
         timings = len(self.request.workloads) * (1 + len(self.peers))
         least, most = _COMPARISON_SECONDS
         if self.request.refresh and self.request.device.kind == "cuda":
-            most = min(most, _GPU_REFRESH_SECONDS)
+            return least  # a GPU's times vary far less than a CPU's
         return min(max(_COMPARING_SHARE * self.request.budget / timings, least), most)
 
     def _closing_seconds(self, search: Search) -> float:
