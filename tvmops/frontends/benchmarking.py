@@ -44,6 +44,10 @@ class BenchmarkAdapter(ABC):
         """Both as its compiler runs them, on arrays like these."""
         raise NotImplementedError
 
+    def compiled(self, function: Runner) -> Runner:
+        """By its compiler, and differentiable."""
+        raise NotImplementedError
+
     def peers(self, call: Call, native: Runner) -> dict[str, Peer]:
         """By name, the call through the framework's compilers and tuners, and kernel libraries."""
         return {}

@@ -17,8 +17,11 @@ def compare(
         return []
     benchmark = FrameworkBenchmark(framework_name, workload, candidate.device)
     ours, native = benchmark.ours(picking(workload, candidate)), benchmark.native()
-    with benchmark.entered(native.entered):
-        tuned, generated = adapter.in_graphs(ours.function, native.function, native.sets[0])
+    if workload.is_backward or workload.operator.constants:  # its graph has state
+        tuned, generated = ours.function, benchmark.invocation.compiled()
+    else:
+        with benchmark.entered(native.entered):
+            tuned, generated = adapter.in_graphs(ours.function, native.function, native.sets[0])
     pair = {"tuned": replace(ours, function=tuned), "native": replace(native, function=generated)}
     # A graph's decisions read only the most exact timing mode.
     return [benchmark.compare(adapter.compiler, pair, seconds, benchmark.timing_modes[:1])]

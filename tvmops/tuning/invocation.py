@@ -107,6 +107,10 @@ class Invocation:
     def native(self) -> Runner:
         return self._step(self._framework.native(self.call))
 
+    def compiled(self) -> Runner:
+        """As the framework's compiler generates it, which also chooses what a step saves."""
+        return self._step(self._framework.benchmarking.compiled(self._framework.native(self.call)))
+
     def peers(self) -> dict[str, Peer]:
         own = self._framework.benchmarking.peers(self.call, self._framework.native(self.call))
         return {name: Peer(self._step(run), setting) for name, (run, setting) in own.items()}

@@ -34,9 +34,12 @@ class TorchBenchmarking(BenchmarkAdapter):
 
         return inductor.compile_both(ours, native, arrays)
 
-    def peers(self, call: Call, native: Runner) -> dict[str, Peer]:
+    def compiled(self, function: Runner) -> Runner:
         torch.compiler.reset()  # it stops compiling a function after a few shapes
-        peers = {"compiled": Peer(torch.compile(native, dynamic=False))}
+        return torch.compile(function, dynamic=False)
+
+    def peers(self, call: Call, native: Runner) -> dict[str, Peer]:
+        peers = {"compiled": Peer(self.compiled(native))}
         # Kernel timing captures a graph of its own.
         hardest = torch.compile(native, dynamic=False, mode="max-autotune-no-cudagraphs")
         peers["max-autotune"] = Peer(hardest)

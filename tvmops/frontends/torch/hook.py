@@ -122,3 +122,9 @@ def _stash(mode: modes.Mode | None) -> None:
         _C._stash_obj_in_tls(_STASH, mode.number if mode else 0)
     elif _C._is_key_in_tls(_STASH):
         _C._remove_obj_from_tls(_STASH)
+
+
+def stashed_mode() -> modes.Mode | None:
+    """In a backward pass, that of the thread that began it. None follows TVMOPS_MODE."""
+    number = _C._is_key_in_tls(_STASH) and _C._get_obj_in_tls(_STASH)
+    return modes.numbered(number) if number else None

@@ -1,5 +1,6 @@
 """The backend of torch.compile: Inductor, with the fusion pass before it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,11 +9,21 @@ import torch
 from torch import fx
 from torch._functorch import config as aot_config
 from torch._inductor import compile_fx, config, decomposition
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tvmops import frontends
-from tvmops.frontends.torch.fusing import attention, cores, importing, inductor, rewriting
+from tvmops.frontends.torch.fusing import (
+    attention,
+    cores,
+    importing,
+    inductor,
+    max_pool,
+    rewriting,
+    strides,
+    training,
+)
+from tvmops.frontends.torch.fusing.custom_op import channels_last_calls
+from tvmops.frontends.torch.hook import stashed_mode
 from tvmops.fusion.compilation import Compilation
 from tvmops.fusion.groups import Group
 from tvmops.ir.convolution import Convolution
@@ -47,11 +58,14 @@ class Backend:
         if mode is modes.FALLBACK or not (hook and hook.install()):
             return compile_fx.compile_fx(module, inputs, config_patches=patches)
         attention.rewrite(module)
+        with unset_fake_temporarily():
+            training.rewrite(module, self.compilation, mode)
         decompositions = dict(decomposition.select_decomp_table())
         trains = torch.is_grad_enabled() and any(
             getattr(each, "requires_grad", False) for each in [*inputs, *module.parameters()]
         )
         kept = {each: decompositions.pop(each) for each in ([] if trains else cores.NORMALISATIONS)}
+        max_pool.keep_whole(decompositions)
         inner = functools.partial(self._compile_graph, mode, kept)
         # A hit in that cache would skip the pass, whose result depends on the logs.
         with aot_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
@@ -71,31 +85,29 @@ class Backend:
     ) -> Any:
         """A forward or a backward graph, of ATen's operators."""
         if options.get("is_backward") and _calls_of(module, cores.CONVOLUTION_BACKWARD):
-            _follow_strides(module, inputs)
+            strides.follow_saved_images(module, inputs)
         groups: list[Group] = []
         with unset_fake_temporarily():
             for device in _devices(module):
                 graph = importing.import_graph(module.graph, device)
                 groups += self.compilation.plan(graph, inductor.target(device), mode).groups
+        has_images = _has_images(groups) or bool(channels_last_calls(module.graph))
         missed = self.compilation.take_missed()
         ours = [each for each in groups if not rewriting.is_left_to_the_hook(each)]
         rewriting.rewrite(module.graph, ours, mode)
+        max_pool.rewrite(module.graph)
         rewriting.decompose(module, kept)
         options.pop("get_decomp_fn", None)  # its own table holds again, and only that can be cached
-        with config.patch(_format_options(groups)):
+        # Inductor would pick the format by the convolutions that are left to it.
+        with config.patch({"force_layout_optimization": True} if has_images else {}):
             compiled: Any = compile_fx.compile_fx_inner(module, inputs, **options)
         if len(ours) < len(groups):
             compiled.current_callable = _with_the_hook(compiled.current_callable, mode)
         if missed:
             compiled.current_callable = _counting(compiled.current_callable, missed)
+        if options.get("is_backward"):
+            compiled.current_callable = _in_the_callers_mode(compiled.current_callable)
         return compiled
-
-
-def _follow_strides(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """The forward graph may have saved its images in another format than was traced."""
-    view_to_reshape(module)
-    with torch.no_grad():
-        compile_fx.fake_tensor_prop(module, inputs)
 
 
 def _devices(module: fx.GraphModule) -> list[torch.device]:
@@ -115,11 +127,9 @@ def _calls_of(module: fx.GraphModule, target: Any) -> list[fx.Node]:
     return list(module.graph.find_nodes(op="call_function", target=target))
 
 
-def _format_options(groups: Sequence[Group]) -> dict[str, bool]:
-    """Inductor would pick the format by the convolutions that are left to it."""
+def _has_images(groups: Sequence[Group]) -> bool:
     problems = (each.call.workload.problem for each in groups if each.channels_last)
-    has_images = any(isinstance(each, Convolution) for each in problems)
-    return {"force_layout_optimization": True} if has_images else {}
+    return any(isinstance(each, Convolution) for each in problems)
 
 
 def _counting(run: _Graph, missed: list[counters.Counter]) -> _Graph:
@@ -129,6 +139,17 @@ def _counting(run: _Graph, missed: list[counters.Counter]) -> _Graph:
         return run(inputs)
 
     return counted
+
+
+def _in_the_callers_mode(run: _Graph) -> _Graph:
+    """A GPU's backward pass runs on a thread of autograd's."""
+
+    def in_mode(inputs: list[Any]) -> Any:
+        mode = stashed_mode()
+        with modes.using(mode) if mode else contextlib.nullcontext():
+            return run(inputs)
+
+    return in_mode
 
 
 def _with_the_hook(run: _Graph, mode: modes.Mode) -> _Graph:

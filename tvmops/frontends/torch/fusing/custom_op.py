@@ -1,5 +1,6 @@
 """The custom operator by which a graph calls a kernel, and how Inductor lowers it."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,8 @@ from torch import Tensor, fx
 from torch._inductor import graph, ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tvmops.runtime import modes
 
 Format = Literal["contiguous", "channels_last", "as traced"]
 Function = Callable[[Sequence[Tensor], Sequence[Any]], Any]
@@ -27,6 +30,19 @@ class Callee(NamedTuple):
 CALLEES: dict[str, Callee] = {}
 
 
+def register(contents: object, mode: modes.Mode, callee: Callable[[], Callee]) -> str:
+    """Returns its key. `contents` must spell all that Inductor's cached code depends on."""
+    key = f"{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]} in mode {mode.number}"
+    if key not in CALLEES:
+        CALLEES[key] = callee()
+    return key
+
+
+def channels_last_calls(graph: fx.Graph) -> list[fx.Node]:
+    calls = graph.find_nodes(op="call_function", target=FUSED)
+    return [each for each in calls if CALLEES[each.args[2]].result_format == torch.channels_last]
+
+
 def _listed(results: Any) -> list[Tensor]:
     return list(results) if isinstance(results, tuple) else [results]
 
@@ -40,7 +56,9 @@ def _outline(tensors: list[Tensor], sizes: list[Any], key: str, is_lowered: bool
     _, original, _, result_format = CALLEES[key]
     results = _listed(original(tensors, sizes))
     if is_lowered and result_format is not None:
-        return [torch.empty_like(each, memory_format=result_format) for each in results]
+        are_images = [each.ndim == 4 for each in results]
+        formats = (result_format if each else torch.contiguous_format for each in are_images)
+        return [torch.empty_like(a, memory_format=b) for a, b in zip(results, formats, strict=True)]
     return results
 
 
@@ -65,8 +83,7 @@ def _constrain(node: fx.Node, *arguments: Any) -> tuple[tuple[Any, ...], dict[st
 
 def _as_convolutions(find: Callable[[], Any], owner: Any, *_: object) -> Any:
     """Inductor saves images for backward channels-last only round what it knows as convolutions."""
-    calls = owner.module.graph.find_nodes(op="call_function", target=FUSED)
-    ours = [each for each in calls if CALLEES[each.args[2]].result_format == torch.channels_last]
+    ours = channels_last_calls(owner.module.graph)
     for node in ours:
         node.target = torch.ops.aten.convolution.default
     preferring = find()

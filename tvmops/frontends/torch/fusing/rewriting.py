@@ -1,6 +1,5 @@
 """Changing an FX graph as a plan says."""
 
-import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from torch import fx
 from torch._inductor import pattern_matcher
 
 from tvmops.frontends.torch.fusing import subgraphs
-from tvmops.frontends.torch.fusing.custom_op import CALLEES, FUSED, Callee, Format
+from tvmops.frontends.torch.fusing.custom_op import FUSED, Callee, Format, register
 from tvmops.fusion.groups import Group
 from tvmops.ir.attention import Attention
 from tvmops.ir.convolution import DataGradient, WeightGradient
@@ -101,10 +100,8 @@ def _extract(nodes: list[fx.Node], inputs: list[fx.Node], results: list[fx.Node]
 def _register(
     module: fx.GraphModule, formats: list[Format], channels_last: bool, mode: modes.Mode
 ) -> str:
-    """The key says all that Inductor's cached code depends on."""
-    digest = hashlib.sha256(repr((module.code, formats, channels_last)).encode()).hexdigest()
-    key = f"{digest[:16]} in mode {mode.number}"
-    if key not in CALLEES:
+    def callee() -> Callee:
         subgraph = subgraphs.Subgraph(module, channels_last, mode)
-        CALLEES[key] = Callee(subgraph.run, subgraph.original, formats, subgraph.result_format)
-    return key
+        return Callee(subgraph.run, subgraph.original, formats, subgraph.result_format)
+
+    return register((module.code, formats, channels_last), mode, callee)

@@ -9,68 +9,42 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tvmops import frontends
-from tvmops.errors import TvmopsError
 from tvmops.frontends.torch import tensors as layouts
 from tvmops.frontends.torch.fusing import importing, inductor
 from tvmops.frontends.torch.fusing.custom_op import Format
+from tvmops.frontends.torch.fusing.routed import Routed
 from tvmops.fusion.groups import Core, Group
 from tvmops.fusion.patterns import PATTERNS, Matcher
 from tvmops.fusion.planning import Decision, with_operands_in_place
 from tvmops.ir.gemm import Gemm
 from tvmops.ir.graph import RowMean
 from tvmops.runtime import modes, table
-from tvmops.runtime.policy import Choice
 
 
-class Subgraph:
+class Subgraph(Routed):
     def __init__(self, module: fx.GraphModule, channels_last: bool, mode: modes.Mode) -> None:
         """The module takes tensors, then sizes, and returns a tuple."""
-        hook = frontends.load("torch").hook
-        assert hook
-        assert hook.functions
-        self._module, self._channels_last, self._mode = module, channels_last, mode
-        self._functions = hook.functions
+        super().__init__(mode)
+        self._module, self._channels_last = module, channels_last
         self.result_format = torch.channels_last if channels_last else torch.contiguous_format
 
     def original(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> tuple[Tensor, ...]:
         return tuple(self._module.forward(*tensors, *sizes))
 
-    def run(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
-        owner: Any = self  # the table knows it by its address, as it does an operator
-        arrays, options = tuple(tensors), tuple(sizes)
-        results = self._functions.find(owner, arrays, options)
-        if results is None:
-            route = self._route(tensors, sizes)
-            self._functions.insert(owner, arrays, options, route.handle)
-            results = self._functions.run(route.handle, arrays)
-        return results
-
     def _route(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> table.Route:
-        route, device = table.Route(), tensors[0].device
+        route, target = table.Route(), inductor.target(tensors[0].device)
         route.set_function(functools.partial(self._run_unfused, sizes), table.BYPASS)
         if not (group := self._match(tensors, sizes)):
             return route
-        mode = modes.FALLBACK if modes.current() is modes.FALLBACK else self._mode
-        target = inductor.target(device)
-        decision = Decision(group, *target.decide(group.call, mode))
+        decision = Decision(group, *target.decide(group.call, self.mode))
         group, call, choice, _ = with_operands_in_place(decision)
         if not _reads_them_as_they_lie(group):
             return route
-        router = target.router(call.workload, mode)
         arguments = [each for each in self._module.graph.nodes if each.op == "placeholder"]
         places = [arguments.index(each.source) for each in group.inputs]
         places += range(len(tensors), len(tensors) + len(group.outputs))
         call = call._replace(arrays={name: places[own] for name, own in call.arrays.items()})
-        if choice.candidate:
-            try:
-                route.add_step(*router.step(call, choice))
-            except TvmopsError as error:
-                if mode.name == "tuned":
-                    raise
-                choice = Choice(None, str(error))
-        if not choice.candidate:
-            route.add_fallback(router.counter(str(call.workload), choice, call))
+        self._add_call(route, target, call, choice)
         for each in group.outputs:
             route.add_result(layouts.layout_of(each.shape, each.dtype, self._channels_last))
         return route
