@@ -95,10 +95,23 @@ def test_it_is_taken_only_if_both_passes_beat_inductor(kind, backward, calls):
     assert normalisations() == dict.fromkeys([FORWARD, BACKWARD] * calls, 1)
 
 
-def test_what_inductor_would_fuse_further_is_left_to_it(kind):
-    net, x = between_convolutions(kind, [nn.GroupNorm(2, 8), nn.SiLU(), nn.Dropout(0.5)])
+def test_what_no_kernel_can_take_whole_is_left_to_inductor(kind):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.plain = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3, affine=False)
+            self.norm, self.frozen = nn.GroupNorm(1, 3), nn.BatchNorm2d(3).eval()
+
+        def forward(self, x):
+            x = self.conv(self.plain(x).relu()) + self.conv(self.frozen(x).relu())
+            x = self.conv(functional.dropout(self.norm(x).relu(), 1e-9))
+            shared = self.norm(x)
+            self.norm(x)  # which nothing reads
+            return self.norm(self.conv(shared.relu()) + shared)
+
+    net, x = Odd().to(kind), torch.randn(4, 3, 6, 6, device=kind, requires_grad=True)
     with tvmops.mode("tuned"):
-        step(tvmops.compile(net), net, x)
+        assert_same(tvmops.compile(net)(x).detach(), net(x).detach())
     assert not normalisations()
 
 

@@ -1,5 +1,6 @@
 """PyTorch's `convolution_backward` under `tvmops.patch`."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -122,9 +123,10 @@ def test_what_is_no_plain_conv2d_stays_pytorchs(front):
 
 def test_a_dy_that_does_not_fit_is_not_served(front):
     _, x, weight = arrays(front)
-    with tvmops.patch(), tvmops.mode("tuned"), pytest.raises(RuntimeError):
+    # PyTorch refuses it, unless cuDNN has a plan for this convolution already.
+    with tvmops.patch(), tvmops.mode("tuned"), contextlib.suppress(RuntimeError):
         backward(front.random(3, 4, 2, 2), x, weight)
-    assert calls("tuned") == 0
+    assert (calls("tuned"), calls("fallback")) == (0, 1)
 
 
 def test_second_derivatives(front):

@@ -162,6 +162,6 @@ def test_a_model_on_a_side_stream_and_in_a_graph(net_and_input):
             captured = net(late)
     late.neg_()
     graph.replay()
-    assert (calls("tuned"), calls("fallback")) == (3 * 7, 0)
+    assert (calls("tuned"), calls("fallback")) == (3 * 8, 0)
     assert_same(on_the_side, net(x).detach())
     assert_same(captured, net(-x).detach())

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
+from torch._subclasses import FakeTensor
 from torch.nn import functional
 
 from tvmops.errors import InputError
@@ -54,31 +55,29 @@ def rewrite(module: fx.GraphModule, compilation: Compilation, mode: modes.Mode) 
 
 
 def _imported(node: fx.Node) -> tuple[Core, Pointwise]:
-    given = _arguments(node)
+    given, (following, *others) = _arguments(node), node.users or [node]
+    function = _activation(following)
+    if others or not all(name_of(each) in _READERS for each in _readers(following)):
+        raise InputError("Inductor fuses it with more than a kernel can")
     arrays = [given[name] for name in ARRAYS if given.get(name) is not None]
-    (x, *vectors), result = map(example_of, arrays), example_of(node)
+    inputs, y, activated = list(map(_value, arrays)), _value(node), _value(following)
+    x, result = example_of(arrays[0]), example_of(node)
     numbers = given.get("num_groups", 0), given["eps"], given.get("momentum", 0)
     is_usual = (
         x.requires_grad
         and result.requires_grad
-        and x.dtype == result.dtype
-        and x.ndim == 4
         and x.device.type == _DEVICE
-        and all(isinstance(each, int | float) for each in (*numbers, *x.shape))
+        and x.dtype == result.dtype
+        and y.is_image
+        and all(isinstance(each, int | float) for each in numbers)
         and given["eps"] > 0
         and given.get("training", True) is True
-        and given["weight"] is not None
-        and given["bias"] is not None
-        and len({each.dtype for each in vectors}) == 1
+        and None not in (given["weight"], given["bias"])
+        and len({each.dtype for each in inputs[1:]}) == 1
     )
-    if not is_usual or len(node.users) != 1:
+    if not is_usual:
         raise InputError("its arguments are unusual")
-    (following,) = node.users
-    if not all(name_of(each) in _READERS for each in _readers(following)):
-        raise InputError("Inductor fuses it with more than a kernel can")
 
-    inputs, y, activated = list(map(_value, arrays)), _value(node), _value(following)
-    function = _activation(following)
     normalisation = Normalisation(*numbers, function, tuple(result.stride()))
     forward, backward = normalisation.calls(inputs)
     core = Core(
@@ -117,8 +116,8 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _value(node: fx.Node) -> Value:
-    tensor: Tensor = example_of(node)
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    if dtype not in ITEM_BYTES or type(tensor) is not torch._subclasses.FakeTensor:
+    tensor = example_of(node)
+    is_static = type(tensor) is FakeTensor and all(type(each) is int for each in tensor.shape)
+    if not is_static or (dtype := str(tensor.dtype).removeprefix("torch.")) not in ITEM_BYTES:
         raise InputError("no kernel takes such an array")
     return Value(node, tuple(tensor.shape), dtype)
