@@ -33,6 +33,8 @@ class Family(ABC, Generic[Taken, Variant, Config]):
     choices: Mapping[str, Sequence[int]]  # the values of each of the config's fields
     pipeline = "s_tir"  # TVM's lowering pipeline
     is_listed = True  # whether `choices` spans its configs; if not, a search makes them up
+    #: Whether a binary fixes a layer's channels, so that a neighbour's config is built anew.
+    fixes_channels = False
     takes_in_nchw: tuple[str, ...] = ()  # of a channels-last convolution's operands
 
     @abstractmethod

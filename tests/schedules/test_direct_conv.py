@@ -9,6 +9,7 @@ import pytest
 from tests.schedules import checks, emulator
 from tvmops import device, schedules
 from tvmops.logs.parsing import parse_workload
+from tvmops.runtime import prediction
 
 FAMILY = schedules.named("cuda.direct_conv")
 TEXTS = [
@@ -71,3 +72,15 @@ def test_the_default_kernels_do_not_spill(worker, sample, capability):
     for text in sample(LARGE, 1):
         (kernel,) = kernels(parse_workload(text), device.nominal_gpu(capability), others=0)
         assert checks.resources(worker, kernel).spilled_bytes == 0, text
+
+
+def test_a_config_is_predicted_for_other_filters():
+    known, new = (
+        parse_workload(f"conv2d 32x3x224x224 {filters}x3x3x3 float16 stride=2 channels_last")
+        for filters in (16, 32)
+    )
+    kernel, times = FAMILY.default_candidate(known.problem, SMALL_GPU), prediction.Times(10, 20)
+    predicted = prediction.predict(new, [prediction.Evidence(1, known, kernel, 2, True, times)])
+    assert predicted.kernel.config == kernel.config
+    assert predicted.kernel.serves(new.problem)
+    assert not kernel.serves(new.problem)

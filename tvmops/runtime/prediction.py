@@ -96,8 +96,8 @@ def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
     if loser := next((each for each in witnesses if not each.won), None):
         reason = f"the kernel did not win on its neighbour {_cite(loser)}"
         return Prediction(None, reason, _scaled(loser, workload))
-    able = (each for each in evidence if each.won and each.kernel.serves(workload.problem))
-    donors = list(itertools.islice(able, _MOST_DONORS))
+    able = (_as_donor(each, workload.problem) for each in evidence if each.won)
+    donors = list(itertools.islice(filter(None, able), _MOST_DONORS))
     if not donors:
         return Prediction(None, "no neighbour's kernel can run it", _scaled(evidence[0], workload))
 
@@ -113,6 +113,15 @@ def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
         return Prediction(None, reason, _scaled(donor, workload))
     sources = ", ".join(map(_cite, dict.fromkeys([donor, *witnesses[:3]])))
     return Prediction(donor.kernel, f"predicted from {sources}", _scaled(donor, workload))
+
+
+def _as_donor(evidence: Evidence, problem: Problem) -> Evidence | None:
+    """With a kernel for the problem. Lengths vary without end, so they get no new binary."""
+    kernel = evidence.kernel
+    if kernel.serves(problem):
+        return evidence
+    adapted = kernel.family.fixes_channels and kernel.adapted(problem)
+    return evidence._replace(kernel=adapted) if adapted else None
 
 
 def rough_cost(workload: Workload, kind: str) -> float:

@@ -106,6 +106,7 @@ class DirectConv(Family[Convolution, Variant, Config]):
     pipeline = "tirx"
     config_type = Config
     choices = {"rows": (2, 4, 8, 14), "strips": (1, 2, 4, 7), "filters": (16, 32)}
+    fixes_channels = True
     takes_in_nchw = ("x", "weight")
 
     def variant(self, problem: Convolution, device: Device) -> Variant | None:
