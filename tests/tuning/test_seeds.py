@@ -5,8 +5,9 @@ import json
 from msgspec.structs import replace
 
 from tests.support import make_record
-from tvmops import device, folders
+from tvmops import device, folders, schedules
 from tvmops.logs.parsing import parse_workload
+from tvmops.tuning import tuner
 from tvmops.tuning.seeds import Seeds
 
 HOPPER, BLACKWELL = device.nominal_gpu(90), device.nominal_gpu(120)
@@ -30,6 +31,15 @@ def test_neighbours_lend_their_configs_whatever_their_epilogue_or_half_precision
     found = list(Seeds(records, HOPPER).of_neighbours(workload))
     assert [each.config.tile_n for each in found] == [128, 64]
     assert all(each.serves(workload.problem) for each in found)
+
+
+def test_a_gpus_first_trial_is_its_nearest_neighbours_config():
+    workload = parse_workload("dense 2000x1024 1024x1024 float16")
+    run = tuner._Run(tuner.Request([workload], HOPPER, budget=1), None, [], print)
+    run._known = Seeds([won("dense 2048x1024 1024x1024 float16", 64)], HOPPER)
+    first, second, *_ = run._first_kernels(run._new_search(workload))
+    assert first.config.tile_n == 64
+    assert second == schedules.defaults(workload.problem, HOPPER)[0] != first
 
 
 def test_a_gpu_that_cannot_run_the_winner_begins_with_the_starting_point():

@@ -15,11 +15,11 @@ from tvmops.frontends.call import Array, Arrays, Call, Runner
 from tvmops.frontends.describing import describe_call
 from tvmops.frontends.framework import Framework
 from tvmops.ir import reference
+from tvmops.ir.convolution import Convolution
 from tvmops.ir.graph import depends_on_format
 from tvmops.ir.problem import Opaque
 from tvmops.ir.reference.sampling import Example
 from tvmops.ops.broadcasting import in_memory_order
-from tvmops.ops.conv2d import CONV2D
 from tvmops.ops.fused import fused
 from tvmops.ops.operator import Workload
 from tvmops.ops.options import changed
@@ -146,4 +146,5 @@ class Invocation:
 
 def _strides_show_the_format(workload: Workload) -> bool:
     """If they cannot, as with images of one pixel, a call would ask for the NCHW workload."""
-    return workload.operator is not CONV2D or any(map(depends_on_format, workload.shapes))
+    is_convolution = isinstance(workload.problem, Convolution)
+    return not is_convolution or any(map(depends_on_format, workload.shapes))

@@ -282,10 +282,12 @@ class _Run:
         return [candidate for candidate in defaults if candidate in search.space]
 
     def _seeds(self, search: Search) -> list[Candidate]:
-        """Another device's winner is likelier to be good here than the default is."""
-        defaults, logged = self._defaults(search), self._logged(search)[:2]
-        found = [*logged, *self._of_core(search), *defaults[:1], *self._of_neighbours(search)]
-        return list(dict.fromkeys([*found, *defaults]))
+        """What won elsewhere comes before the default, since a short budget tries only one."""
+        defaults, near = self._defaults(search), self._of_neighbours(search)
+        won = [*self._logged(search)[:2], *self._of_core(search)]
+        if self.request.device.kind == "cuda":  # whose defaults can take five times as long
+            won += near[:1]
+        return list(dict.fromkeys([*won, *defaults[:1], *near, *defaults]))
 
     def _of_neighbours(self, search: Search) -> list[Candidate]:
         """Kept, since building ahead asks for them once for each builder."""
