@@ -89,8 +89,7 @@ class WarpGemm:
         return words
 
     def _multiply(self, c: list[Any], a: Words, b: Words) -> None:
-        operand, k = ptx.TYPES[self._dtype], 8 if self._dtype == "float32" else 16
-        ptx.run(f"mma.sync.aligned.m16n8k{k}.row.col.f32.{operand}.{operand}.f32", *c, *a, *b, *c)
+        ptx.mma_sync(self._dtype, c, a, b)
 
 
 class Tf32x3WarpGemm(WarpGemm):

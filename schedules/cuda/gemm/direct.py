@@ -13,14 +13,14 @@ from tvmops.ir.convolution import Convolution
 from tvmops.schedules.cuda.gemm.tiling import index_type
 from tvmops.schedules.family import Family
 
-QUAD = 4  # channels of one tap, which are a thread's share of an mma.sync's k
+CHUNK = 4  # channels of one tap, which are a thread's share of an mma.sync's k
 STRIP = 8  # columns of results; a warp's mma.sync covers two rows of them
 
 _GEMM_TILE = 64  # of k and of n, which a layer with that many channels and filters fills
 _MOST_STEPS, _MOST_FILTERS, _MOST_THREADS = 16, 128, 512
 _STATIC_SHARED_BYTES, _SHARED_BYTES = 48 * 1024, 96 * 1024  # of a block, and of a multiprocessor
 _REGISTERS, _MOST_REGISTERS, _RESIDENT_THREADS = 1 << 16, 255, 1536
-_BASE_REGISTERS = 40  # for addresses, fragments and the epilogue's arithmetic
+_WORKING_REGISTERS = 40  # for addresses, fragments and the epilogue's arithmetic
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class Variant:
     filters: int
 
     @property
-    def quads(self) -> int:
+    def chunks(self) -> int:
         """In a pixel, whose last one is padded with zeros."""
-        return math.ceil(self.channels / QUAD)
+        return math.ceil(self.channels / CHUNK)
 
     @property
     def steps(self) -> int:
         """Along k, of one mma.sync each."""
-        return math.ceil(self.conv.taps * self.quads / 4)
+        return math.ceil(self.conv.taps * self.chunks / 4)
 
     def vector(self, operand: str) -> int:
         """The channels that one load takes."""
-        return math.gcd(QUAD, self.channels) if self.conv.is_channels_last(operand) else 1
+        return math.gcd(CHUNK, self.channels) if self.conv.is_channels_last(operand) else 1
 
 
 @dataclass(frozen=True)
@@ -69,27 +69,29 @@ class Block(NamedTuple):
         return (rows - 1) * down.stride + down.reach, (columns - 1) * across.stride + across.reach
 
     @property
-    def patch_quads(self) -> int:
-        return math.prod(self.patch) * self.variant.quads
+    def patch_chunks(self) -> int:
+        return math.prod(self.patch) * self.variant.chunks
 
     @property
     def loads(self) -> int:
-        """The quads of a patch that each thread fetches."""
-        return math.ceil(self.patch_quads / self.threads)
+        """The chunks of a patch that each thread fetches."""
+        return math.ceil(self.patch_chunks / self.threads)
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * QUAD * self.patch_quads
+        return 2 * CHUNK * self.patch_chunks
 
     @property
     def registers(self) -> int:
         """An estimate, for a thread."""
         variant, lanes = self.variant, self.config.filters // 4
-        fetched = min(QUAD, variant.channels) if variant.vector("x") == 1 else 2
+        fetched = min(CHUNK, variant.channels) if variant.vector("x") == 1 else 2
         inputs = variant.conv.fusion.inputs
         full = sum(each.is_full for each in inputs)
         epilogue = lanes * (min(len(inputs) - full, 3) + 2 + full * self.config.rows // 2)
-        return _BASE_REGISTERS + variant.steps * (lanes + 1) + self.loads * (fetched + 2) + epilogue
+        return (
+            _WORKING_REGISTERS + variant.steps * (lanes + 1) + self.loads * (fetched + 2) + epilogue
+        )
 
     @property
     def resident(self) -> int:

@@ -2,7 +2,7 @@
 
 A persistent block keeps the patch of the image that one tile reads in shared memory, and fetches
 the next patch into registers meanwhile. The order along k is free, as is that of the filters. So a
-thread's share of a fragment is one quad of channels, and its results are neighbouring filters.
+thread's share of a fragment is one chunk of channels, and its results are neighbouring filters.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from tvmops.device import Device
 from tvmops.ir.convolution import Convolution
 from tvmops.schedules import script
 from tvmops.schedules.cuda.gemm.column_epilogue import write_column
-from tvmops.schedules.cuda.gemm.direct import QUAD, STRIP, Block, Variant
+from tvmops.schedules.cuda.gemm.direct import CHUNK, STRIP, Block, Variant
 from tvmops.schedules.cuda.gemm.planes import Plane
 from tvmops.schedules.cuda.primitives import ptx
 from tvmops.schedules.cuda.primitives.fast_divmod import FastDivmod, fast_unravel
@@ -62,8 +62,8 @@ class _Tile(NamedTuple):
     left: Any
 
 
-class _Quads:
-    """Some quads of x or of the weight. Nothing waits for their loads until they are packed."""
+class _Chunks:
+    """Some chunks of x or of the weight. Nothing waits for their loads until they are packed."""
 
     def __init__(self, variant: Variant, operand: str, array: Any, size: Any, count: int) -> None:
         self._variant, self._array, (self._height, self._width) = variant, array, size
@@ -72,29 +72,29 @@ class _Quads:
             variant.vector(operand),
         )
         self._loaded = [
-            RegisterFragment(variant.conv.dtype, QUAD // self._vector, self._vector)
+            RegisterFragment(variant.conv.dtype, CHUNK // self._vector, self._vector)
             for _ in range(count)
         ]
 
-    def load(self, slot: int, image: Any, y: Any, x: Any, quad: Any, exists: Any) -> None:
+    def load(self, slot: int, image: Any, y: Any, x: Any, chunk: Any, exists: Any) -> None:
         """An image of the weight is a filter. What does not exist is zeros."""
-        channels, loaded, pieces = self._variant.channels, self._loaded[slot], QUAD // self._vector
+        channels, loaded, pieces = self._variant.channels, self._loaded[slot], CHUNK // self._vector
         pixels, pixel = self._height * self._width, y * self._width + x
         if self._is_last:
-            first, step = (image * pixels + pixel) * (channels // self._vector) + quad * pieces, 1
+            first, step = (image * pixels + pixel) * (channels // self._vector) + chunk * pieces, 1
         else:
-            first, step = (image * channels + quad * QUAD) * pixels + pixel, pixels
+            first, step = (image * channels + chunk * CHUNK) * pixels + pixel, pixels
         first = variable(first)
         for piece in range(pieces):
             loaded.clear(piece)
             if piece * self._vector < channels:
-                with when(T.And(exists, quad * QUAD + piece * self._vector < channels)):
+                with when(T.And(exists, chunk * CHUNK + piece * self._vector < channels)):
                     loaded.load(piece, self._array, first + piece * step)
 
     def packed(self, slot: int) -> RegisterFragment:
-        quad, loaded = RegisterFragment(self._variant.conv.dtype, 1, QUAD), self._loaded[slot]
-        quad.fill(0, lambda lane: loaded[lane // self._vector][lane % self._vector])
-        return quad
+        chunk, loaded = RegisterFragment(self._variant.conv.dtype, 1, CHUNK), self._loaded[slot]
+        chunk.fill(0, lambda lane: loaded[lane // self._vector][lane % self._vector])
+        return chunk
 
 
 class _Thread:
@@ -104,10 +104,10 @@ class _Thread:
         self._member, self._column, strip, self._slice = unravel(own, 4, STRIP, block.config.strips)
         self._x = variable(strip * STRIP + self._column)  # of its results, in a tile
         self._patch = T.alloc_buffer(
-            (block.patch_quads * QUAD,), conv.dtype, scope="shared", align=16
+            (block.patch_chunks * CHUNK,), conv.dtype, scope="shared", align=16
         )
         size = conv.sizes.height, conv.sizes.width
-        self._fetched = _Quads(block.variant, "x", arrays["x"], size, block.loads)
+        self._fetched = _Chunks(block.variant, "x", arrays["x"], size, block.loads)
         self._weights = [self._load_weights(step) for step in range(block.variant.steps)]
         self._offsets = [self._offset_in_patch(step) for step in range(block.variant.steps)]
 
@@ -117,17 +117,17 @@ class _Thread:
             variable(conv.down.source(tile.top, 0)),
             variable(conv.across.source(tile.left, 0)),
         )
-        for slot, index in self._own_quads():
-            quad, column, row = self._unravel_quad(index, block.patch[1])
+        for slot, index in self._own_chunks():
+            chunk, column, row = self._unravel_chunk(index, block.patch[1])
             y, x = variable(top + row), variable(left + column)
             is_inside = T.And(within(y, conv.sizes.height), within(x, conv.sizes.width))
-            exists = variable(T.And(is_inside, index < block.patch_quads))
-            self._fetched.load(slot, tile.sample, y, x, quad, exists)
+            exists = variable(T.And(is_inside, index < block.patch_chunks))
+            self._fetched.load(slot, tile.sample, y, x, chunk, exists)
 
     def share_patch(self) -> None:
         T.evaluate(T.cuda.cta_sync())
-        for slot, index in self._own_quads():
-            with when(index < self._block.patch_quads):
+        for slot, index in self._own_chunks():
+            with when(index < self._block.patch_chunks):
                 self._fetched.packed(slot).store(0, self._patch, index)
         T.evaluate(T.cuda.cta_sync())
 
@@ -144,14 +144,12 @@ class _Thread:
 
     def _multiply(self, row: int) -> tuple[list[Any], list[Any]]:
         """Its results in this row of the tile, and in the next."""
-        operand = ptx.TYPES[self._conv.dtype]
-        mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{operand}.{operand}.f32"
         accumulators = [[variable(0.0) for _ in range(4)] for _ in range(self._lanes // 2)]
         for step, weights in enumerate(self._weights):
             upper, lower = (self._read_patch(step, each) for each in (row, row + 1))
             pixels = upper[0], lower[0], upper[1], lower[1]
             for own, filters in zip(accumulators, weights, strict=True):
-                ptx.run(mma, *own, *pixels, *filters, *own)
+                ptx.mma_sync(self._conv.dtype, own, pixels, filters)
         first, second = (
             [each[i] for each in accumulators for i in own] for own in ((0, 1), (2, 3))
         )
@@ -159,44 +157,44 @@ class _Thread:
 
     def _read_patch(self, step: int, row: int) -> list[Any]:
         """Past the last tap it is zeros, since a zero weight times an infinite pixel is NaN."""
-        pitch = self._conv.down.stride * self._block.patch[1] * self._block.variant.quads
-        quad = RegisterFragment(self._conv.dtype, 1, QUAD)
-        quad.clear(0)
+        pitch = self._conv.down.stride * self._block.patch[1] * self._block.variant.chunks
+        chunk = RegisterFragment(self._conv.dtype, 1, CHUNK)
+        chunk.clear(0)
         with when(self._has_tap(step)):
-            quad.load(0, self._patch, self._offsets[step] + row * pitch)
-        return quad.words(0)
+            chunk.load(0, self._patch, self._offsets[step] + row * pitch)
+        return chunk.words(0)
 
     def _load_weights(self, step: int) -> list[list[Any]]:
         """A fragment for each pair of a thread's filters."""
         conv, pairs = self._conv, range(self._lanes // 2)
         size = conv.down.taps, conv.across.taps
-        loaded = _Quads(self._block.variant, "weight", self._arrays["weight"], size, len(pairs))
-        quad, tap_x, tap_y = self._tap(step)
+        loaded = _Chunks(self._block.variant, "weight", self._arrays["weight"], size, len(pairs))
+        chunk, tap_x, tap_y = self._tap(step)
         lane, owner = unravel(self._column, 2)  # the member that gets this column's results
         for pair in pairs:
             filter_ = (self._slice * 4 + owner) * self._lanes + 2 * pair + lane
             exists = variable(T.And(self._has_tap(step), filter_ < conv.sizes.filters))
-            loaded.load(pair, filter_, tap_y, tap_x, quad, exists)
+            loaded.load(pair, filter_, tap_y, tap_x, chunk, exists)
         return [list(map(variable, loaded.packed(pair).words(0))) for pair in pairs]
 
     def _offset_in_patch(self, step: int) -> Any:
-        """In quads, for the tile's first row."""
-        down, across, (quad, tap_x, tap_y) = self._conv.down, self._conv.across, self._tap(step)
+        """In chunks, for the tile's first row."""
+        down, across, (chunk, tap_x, tap_y) = self._conv.down, self._conv.across, self._tap(step)
         y, x = tap_y * down.dilation, self._x * across.stride + tap_x * across.dilation
-        return variable((y * self._block.patch[1] + x) * self._block.variant.quads + quad)
+        return variable((y * self._block.patch[1] + x) * self._block.variant.chunks + chunk)
 
     def _tap(self, step: int) -> list[Any]:
-        return self._unravel_quad(4 * step + self._member, self._conv.across.taps)
+        return self._unravel_chunk(4 * step + self._member, self._conv.across.taps)
 
     def _has_tap(self, step: int) -> Any:
-        left = self._conv.taps * self._block.variant.quads - 4 * step
+        left = self._conv.taps * self._block.variant.chunks - 4 * step
         return self._member < left if left < 4 else T.bool(True)
 
-    def _unravel_quad(self, index: Any, width: int) -> list[Any]:
-        """Which quad of which column and row."""
-        return unravel(index, self._block.variant.quads, width)
+    def _unravel_chunk(self, index: Any, width: int) -> list[Any]:
+        """Which chunk of which column and row."""
+        return unravel(index, self._block.variant.chunks, width)
 
-    def _own_quads(self) -> Iterator[tuple[int, Any]]:
+    def _own_chunks(self) -> Iterator[tuple[int, Any]]:
         """Each slot's index in a patch."""
         return (
             (slot, self._thread + slot * self._block.threads) for slot in range(self._block.loads)

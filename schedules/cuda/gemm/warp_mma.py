@@ -47,11 +47,10 @@ class WarpMma:
             ptx.round_to_tf32(word, T.reinterpret("float32", word), capability)
 
     def multiply(self, index: int) -> None:
-        operand, k = ptx.TYPES[self._variant.dtype], MMA_K // self._variant.halves
-        mma = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{operand}.{operand}.f32"
         with T.unroll(self._down) as i, T.unroll(self._across) as j:
             own = ptx.elements(self.accumulators, 4 * (i * self._across + j), 4)
-            ptx.run(mma, *own, *self._a_fragment(index, i), *self._b_fragment(index, j), *own)
+            a, b = self._a_fragment(index, i), self._b_fragment(index, j)
+            ptx.mma_sync(self._variant.dtype, own, a, b)
 
     def _a_fragment(self, index: int, i: Any) -> list[Any]:
         return ptx.elements(self._a_words, 4 * (index % 2 * self._down + i), 4)

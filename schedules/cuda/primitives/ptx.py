@@ -1,5 +1,6 @@
 """Small pieces of PTX that the CUDA kernels share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm.tirx.script import builder as T
@@ -13,6 +14,12 @@ ALL_LANES = T.uint32(0xFFFFFFFF)
 
 def run(instruction: str, *operands: Any) -> None:
     T.evaluate(T.ptx[instruction](*operands))
+
+
+def mma_sync(dtype: str, c: Sequence[Any], a: Sequence[Any], b: Sequence[Any]) -> None:
+    """Adds to a 16x8 tile of accumulators, over a k of 32 bytes."""
+    operand, k = TYPES[dtype], 8 if dtype == "float32" else 16
+    run(f"mma.sync.aligned.m16n8k{k}.row.col.f32.{operand}.{operand}.f32", *c, *a, *b, *c)
 
 
 def in_block(address: Any, rank: Any) -> Any:
