@@ -123,8 +123,9 @@ def test_what_is_no_plain_conv2d_stays_pytorchs(front):
 
 def test_a_dy_that_does_not_fit_is_not_served(front):
     _, x, weight = arrays(front)
-    # PyTorch refuses it, unless cuDNN has a plan for this convolution already.
-    with tvmops.patch(), tvmops.mode("tuned"), contextlib.suppress(RuntimeError):
+    # On a GPU, PyTorch itself accepts it if cuDNN has a plan for this convolution already.
+    refusal = contextlib.suppress if x.is_cuda else pytest.raises
+    with tvmops.patch(), tvmops.mode("tuned"), refusal(RuntimeError):
         backward(front.random(3, 4, 2, 2), x, weight)
     assert (calls("tuned"), calls("fallback")) == (0, 1)
 
