@@ -117,14 +117,14 @@ def _tuning_place(
     target: Target, tracker: str | None, key: str | None, indices: str | None
 ) -> Iterator[tuple[Device, Callable[..., Any]]]:
     """The device, and the function that runs a request on it, alone or on a fleet."""
-    from tvmops.tuning import tuner
+    from tvmops.tuning import parallel_refresh
     from tvmops.tuning.rpc import coordinator, links
     from tvmops.tuning.rpc import tracker as rpc_tracker
 
     if (tracker is None) != (key is None):
         raise InputError("--tracker and --key go together")
     if tracker is None and indices is None:
-        yield target.find(), tuner.run_tuner
+        yield target.find(), parallel_refresh.run
         return
     if tracker is not None and indices is not None:
         raise InputError("--devices is for this machine, so it does not go with --tracker")

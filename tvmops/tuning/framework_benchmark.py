@@ -26,10 +26,10 @@ from tvmops.frontends.framework import Framework
 from tvmops.frontends.patch import Patch
 from tvmops.logs.records import MARGIN, Comparison, TimingMode
 from tvmops.ops.operator import Workload
-from tvmops.runtime import counters, loading, modes, routing
+from tvmops.runtime import counters, loading, modes, policy, routing
 from tvmops.runtime.policy import Caller
 from tvmops.schedules.family import Candidate
-from tvmops.tuning import timing, verify
+from tvmops.tuning import timing, turns, verify
 from tvmops.tuning.invocation import Invocation, example_for
 
 _QUEUED_CALLS, _BULKED_CALLS = 16, 64
@@ -45,8 +45,16 @@ class Contender:
 
 
 class FrameworkBenchmark:
-    def __init__(self, framework_name: str, workload: Workload, device: Device) -> None:
-        self.framework, self.device = frontends.load(framework_name), device
+    def __init__(
+        self,
+        framework_name: str,
+        workload: Workload,
+        device: Device,
+        rounds: timing.Rounds = timing.USUAL,
+    ) -> None:
+        self.framework, self.device, self._rounds = frontends.load(framework_name), device, rounds
+        with turns.given_up():
+            self.example = example_for(self.framework, workload, device)
         self.framework.benchmarking.tune_itself()
         self.framework.benchmarking.empty_cache(device)
         self._wait = self.framework.benchmarking.waiter(device)
@@ -58,7 +66,6 @@ class FrameworkBenchmark:
         }
         #: The most exact first.
         self.timing_modes = [timing_mode for timing_mode, is_usable in usable.items() if is_usable]
-        self.example = example_for(self.framework, workload, device)
         self.invocation = Invocation(self.framework, workload, device, self.example)
         count = timing.count_input_sets(workload.problem.bytes_moved, device)
         self.sets = [self.invocation.arguments]
@@ -99,10 +106,14 @@ class FrameworkBenchmark:
         """Raises if a kernel's result is wrong. The framework may be as loose as it is told."""
         kernel_calls = count_kernel_calls()
         with self.entered(contender.entered):
-            results = self.invocation.download(contender.function(*contender.sets[0]))
-        if count_kernel_calls() > kernel_calls:
-            return verify.check(results, self.example)
-        error = verify.measure(results, self.example)[0]
+            returned = contender.function(*contender.sets[0])
+            if self._wait:
+                self._wait()
+        with turns.given_up():
+            results = self.invocation.download(returned)
+            if count_kernel_calls() > kernel_calls:
+                return verify.check(results, self.example)
+            error = verify.measure(results, self.example)[0]
         if self.invocation.operator.is_custom and not error < _DISAGREEMENT:
             raise TvmopsError(f"its fallback and its definition disagree, by {error:.0%}")
         return error
@@ -115,7 +126,7 @@ class FrameworkBenchmark:
         self,
         contenders: Mapping[str, Contender],
         seconds: float,
-        min_rounds: int = timing.MIN_ROUNDS,
+        min_rounds: int | None = None,
         timing_modes: Sequence[TimingMode] = (),
     ) -> dict[TimingMode, dict[str, list[float]]]:
         """Each contender's samples, in these timing modes or else in all."""
@@ -125,7 +136,7 @@ class FrameworkBenchmark:
             timing_mode: timing.interleave(
                 {name: own[timing_mode] for name, own in samplers.items()},
                 seconds / len(timing_modes),
-                min_rounds,
+                min_rounds or self._rounds.least,
             )
             for timing_mode in timing_modes
         }
@@ -190,7 +201,7 @@ class FrameworkBenchmark:
             calls = [functools.partial(function, *next(sets)) for _ in range(count)]
             return self.framework.benchmarking.bulk_seconds(calls, self.device) / count
 
-        length = timing.SAMPLE_SECONDS
+        length = self._rounds.sample_seconds
         samplers: dict[TimingMode, timing.Sampler] = {}
         with self.entered(contender.entered):
             call_and_wait()
@@ -283,15 +294,16 @@ def compare(
     if not (has_operator or opponents):
         return []
     dispatch.forget()  # a backward kernel runs with the forward one that was logged just now
-    benchmark = FrameworkBenchmark(framework_name, workload, device)
-    mode = picking(workload, candidate)
-    pairs = (
-        {"": {"tuned": benchmark.ours(mode), "native": benchmark.native()}} if has_operator else {}
-    )
-    pairs |= {
-        name: benchmark.with_and_without_patch(each, mode) for name, each in opponents.items()
-    }
-    return [benchmark.compare(name, pair, seconds / len(pairs)) for name, pair in pairs.items()]
+    if workload.is_backward:
+        policy.winners()  # read while another process has the GPU
+    mode, rounds, pairs = picking(workload, candidate), timing.rounds_within(seconds), {}
+    with turns.taken():
+        benchmark = FrameworkBenchmark(framework_name, workload, device, rounds)
+        if has_operator:
+            pairs[""] = {"tuned": benchmark.ours(mode), "native": benchmark.native()}
+        for name, opponent in opponents.items():
+            pairs[name] = benchmark.with_and_without_patch(opponent, mode)
+        return [benchmark.compare(name, pair, seconds / len(pairs)) for name, pair in pairs.items()]
 
 
 def picking(workload: Workload, candidate: Candidate) -> modes.Mode:

@@ -11,8 +11,8 @@ _DEVICE_COPIES = 3  # the measurer's, a framework's, and results held by CUDA gr
 _HOST_BYTES_PER_OUTPUT = 40  # two workers' float64 references, tolerances and downloads
 
 
-def refusal(workload: Workload, device: Device) -> str:
-    """Why the workload cannot be measured on the device; empty if it can."""
+def refusal(workload: Workload, device: Device, sharers: int = 1) -> str:
+    """Why it cannot be measured while that many tuners share the memory; empty if it can."""
     if workload.dtype not in ITEM_BYTES:
         return f"there are no kernels for {workload.dtype}"
     if reason := workload.why_untunable:
@@ -26,7 +26,7 @@ def refusal(workload: Workload, device: Device) -> str:
     outputs = workload.problem.outputs[0].size
     on_host = (_DEVICE_COPIES + 1) * size + _HOST_BYTES_PER_OUTPUT * outputs
     for where, needed in [(device, _DEVICE_COPIES * size), (devices.cpu(), on_host)]:
-        if needed > where.memory_bytes:
+        if needed * sharers > where.memory_bytes:
             return (
                 f"{TOO_LARGE}: its arrays take {_gib(size)}, measuring them takes {_gib(needed)}, "
                 f"and {where.name} has {_gib(where.memory_bytes)}"

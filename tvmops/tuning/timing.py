@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tvmops.device import Device
 from tvmops.logs.records import Timing
@@ -16,6 +16,20 @@ Sampler = Callable[[], float]
 MIN_ROUNDS = 5
 SAMPLE_SECONDS = 0.01
 _MAX_SETS = 256
+
+
+class Rounds(NamedTuple):
+    least: int
+    sample_seconds: float
+
+
+USUAL = Rounds(MIN_ROUNDS, SAMPLE_SECONDS)
+_BRIEF = Rounds(7, 0.003)
+
+
+def rounds_within(seconds: float) -> Rounds:
+    """With no time to spare, a GPU's samples can be short, since its times vary little."""
+    return USUAL if seconds else _BRIEF
 
 
 def count_input_sets(bytes_moved: int, device: Device) -> int:

@@ -323,7 +323,8 @@ class _Run:
             compared = [self._compare(peer, workload, winner, seconds) for peer in self.peers]
         except TvmopsError as error:
             outcome.failure = str(error)
-            self.equipment.measurer.restart()
+            for worker in (self.equipment.measurer, *self.peers):
+                worker.restart()  # its CUDA context may be spoilt
         else:
             outcome.winner = search.log_winner(
                 winner, measured, [each for own in compared for each in own]
@@ -344,7 +345,7 @@ class _Run:
         timings = len(self.request.workloads) * (1 + len(self.peers))
         least, most = _COMPARISON_SECONDS
         if self.request.refresh and self.request.device.kind == "cuda":
-            return least  # a GPU's times vary far less than a CPU's
+            return 0
         return min(max(_COMPARING_SHARE * self.request.budget / timings, least), most)
 
     def _closing_seconds(self, search: Search) -> float:

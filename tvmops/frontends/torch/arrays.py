@@ -84,7 +84,7 @@ class TorchArrays(ArrayAdapter):
         return bits.view(getattr(torch, array.dtype.name)).to(where, copy=True)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        result: NDArray[Any] = array.detach().float().cpu().numpy()
+        result: NDArray[Any] = array.detach().cpu().float().numpy()
         return result
 
     def channels_last(self, array: Array) -> Array | None:
