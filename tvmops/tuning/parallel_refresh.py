@@ -121,8 +121,12 @@ def _count_tuners(request: Request) -> int:
 
 def _groups(request: Request) -> list[list[Workload]]:
     """A backward kernel is timed with its forward one, so one tuner takes both."""
-    groups = defaultdict(list)
-    for workload in Priorities(request.passes, request.device, log.read_all()).in_order():
+    priorities, groups = (
+        Priorities(request.passes, request.device, log.read_all()),
+        defaultdict(list),
+    )
+    # If all tuners had large workloads at once, the GPU would wait for their references.
+    for workload in priorities.in_order(by_cost=priorities.are_counted):
         groups[workload.forward()].append(workload)
     return list(groups.values())
 

@@ -30,14 +30,14 @@ class Priorities:
             if record.kind == "winner" and not record.staleness(device)
         }
 
-    def in_order(self) -> list[Workload]:
-        """The costliest of those with no winner, then those whose winner is oldest.
+    def in_order(self, by_cost: bool = True) -> list[Workload]:
+        """Those with no winner, by cost or as listed. Then those whose winner is oldest.
 
         A backward kernel is timed together with its forward one, which therefore comes before it.
         """
 
         def rank(workload: Workload) -> tuple[int, float]:
-            return self._last_won.get(str(workload), -1), -self.costs[workload]
+            return self._last_won.get(str(workload), -1), -self.costs[workload] * by_cost
 
         ranked = sorted(self.costs, key=rank)
         return list(dict.fromkeys(own for each in ranked for own in each.passes()))
