@@ -7,9 +7,10 @@ from typing import Any
 
 from tvmops.device import Device
 from tvmops.ir.attention import Attention
+from tvmops.schedules.cuda import limits
 from tvmops.schedules.cuda.attention.families import counts_in_32_bits, filled_share, has_vectors
 from tvmops.schedules.cuda.attention.layout import VECTOR_BYTES, Variant
-from tvmops.schedules.cuda.gemm.hopper import RESERVED_BYTES, STORE_SUBTILES, SUBTILE
+from tvmops.schedules.cuda.gemm.hopper import STORE_SUBTILES, SUBTILE
 from tvmops.schedules.cuda.gemm.variant import LINE
 from tvmops.schedules.family import Family
 
@@ -110,9 +111,9 @@ class HopperAttention(Family[Attention, Variant, Config]):
         return None if problem.backward else hopper_variant(problem, device, _WIDEST)
 
     def fits(self, config: Config, variant: Variant, device: Device) -> bool:
-        shared = SharedLayout(variant.problem, config).nbytes + RESERVED_BYTES
+        shared = SharedLayout(variant.problem, config).nbytes
         return (
-            config.resident * shared <= device.shared_bytes + RESERVED_BYTES
+            config.resident <= limits.resident_blocks(shared, device)
             and _spare_registers(config, variant.problem) >= 0
             and not (config.pingpong and config.consumers == 1)
         )

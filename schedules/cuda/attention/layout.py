@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 from tvmops.device import Device
 from tvmops.ir.attention import Attention
 from tvmops.ir.tensor import ITEM_BYTES, TensorSpec
-from tvmops.schedules.cuda.gemm.hopper import RESERVED_BYTES
-from tvmops.schedules.cuda.gemm.mma import SHARED_BYTES
+from tvmops.schedules.cuda import limits
 
 FRAGMENT = 16  # rows and columns of what a warp multiplies at once
 VECTOR_BYTES, LINE_BYTES = 16, 128
 #: The floats of a query in the workspace `corrections`: its sum of y * dy, then its statistics.
 CORRECTIONS = 4
 
-_REGISTERS = 1 << 16  # of a multiprocessor
 _MOST_REGISTERS = 256  # of a thread
 _MOST_THREADS = 256
 _MOST_RESIDENT = 4  # blocks that are worth holding registers down for
@@ -155,7 +153,7 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        return self.registers <= _MOST_REGISTERS and self.shared_bytes <= SHARED_BYTES
+        return self.registers <= _MOST_REGISTERS and self.shared_bytes <= limits.BLOCK_SHARED_BYTES
 
     @property
     def is_roomy(self) -> bool:
@@ -165,8 +163,8 @@ class Layout:
 
     def resident_blocks(self, device: Device) -> int:
         """On one multiprocessor."""
-        by_memory = (device.shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES)
-        return min(by_memory, _REGISTERS // (self.registers * self.tiling.threads), _MOST_RESIDENT)
+        by_registers = limits.REGISTER_FILE // (self.registers * self.tiling.threads)
+        return min(limits.resident_blocks(self.shared_bytes, device), by_registers, _MOST_RESIDENT)
 
     @property
     def _scores(self) -> int:

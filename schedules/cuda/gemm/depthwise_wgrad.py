@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from tvmops.device import Device
 from tvmops.ir.convolution import WeightGradient
 from tvmops.ir.tensor import ITEM_BYTES, TensorSpec
+from tvmops.schedules.cuda import limits
 from tvmops.schedules.cuda.gemm import depthwise
 from tvmops.schedules.family import Family
 
 THREADS = 128
-_REGISTERS = (1 << 16) // THREADS  # of a multiprocessor, for each thread of its blocks
 _WORKING_REGISTERS = 56  # for addresses, and for pixels of x on their way
 _FEW_TAPS = 25
 _SECTOR_BYTES = 32
@@ -33,7 +33,7 @@ class Config:
 
     @property
     def registers(self) -> int:
-        return _REGISTERS // self.resident
+        return limits.REGISTER_FILE // (THREADS * self.resident)
 
 
 class Grid(NamedTuple):

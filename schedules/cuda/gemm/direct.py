@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tvmops.device import Device
 from tvmops.ir.convolution import Convolution
+from tvmops.schedules.cuda import limits
 from tvmops.schedules.cuda.gemm.tiling import index_type
 from tvmops.schedules.family import Family
 
@@ -18,8 +19,7 @@ STRIP = 8  # columns of results; a warp's mma.sync covers two rows of them
 
 _GEMM_TILE = 64  # of k and of n, which a layer with that many channels and filters fills
 _MOST_STEPS, _MOST_FILTERS, _MOST_THREADS = 16, 128, 512
-_STATIC_SHARED_BYTES, _SHARED_BYTES = 48 * 1024, 96 * 1024  # of a block, and of a multiprocessor
-_REGISTERS, _MOST_REGISTERS, _RESIDENT_THREADS = 1 << 16, 255, 1536
+_SHARED_BYTES = 96 << 10  # of a multiprocessor, for its resident blocks
 _WORKING_REGISTERS = 40  # for addresses, fragments and the epilogue's arithmetic
 
 
@@ -96,7 +96,7 @@ class Block(NamedTuple):
     @property
     def resident(self) -> int:
         """On one multiprocessor."""
-        threads = min(_RESIDENT_THREADS, _REGISTERS // self.registers)
+        threads = limits.resident_threads(self.registers)
         return min(threads // self.threads, _SHARED_BYTES // self.shared_bytes, 16)
 
 
@@ -134,8 +134,8 @@ class DirectConv(Family[Convolution, Variant, Config]):
             variant.filters % (config.filters // 4) == 0  # a thread stores all of its own, or none
             and config.filters < variant.filters + 16
             and block.threads <= _MOST_THREADS
-            and block.shared_bytes <= _STATIC_SHARED_BYTES
-            and block.registers <= _MOST_REGISTERS
+            and block.shared_bytes <= limits.STATIC_SHARED_BYTES
+            and block.registers <= limits.THREAD_REGISTERS
             and block.resident > 0
         )
 

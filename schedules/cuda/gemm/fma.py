@@ -14,7 +14,6 @@ from tvmops.ir.tensor import TensorSpec
 from tvmops.schedules.cuda.gemm.fma_layout import (
     LANES_M,
     LANES_N,
-    MOST_REGISTERS,
     VECTOR,
     Config,
     Loads,
@@ -22,6 +21,7 @@ from tvmops.schedules.cuda.gemm.fma_layout import (
 )
 from tvmops.schedules.cuda.gemm.lowering import is_pointwise
 from tvmops.schedules.cuda.gemm.tiling import count_tiles, tile_features
+from tvmops.schedules.cuda.limits import THREAD_REGISTERS
 from tvmops.schedules.family import Family
 from tvmops.schedules.implicit_gemm import ImplicitGemm, Operand
 
@@ -63,7 +63,7 @@ class FmaGemm(Family[Contraction, Variant, Config]):
         "thread_n": (4, 6, 8, 10),
         "slices": (1, 2, 4),
         "split": (1, 2, 3, 4, 8),
-        "registers": (_FEW_REGISTERS, 168, MOST_REGISTERS),
+        "registers": (_FEW_REGISTERS, 168, THREAD_REGISTERS),
     }
 
     def variant(self, problem: Contraction, device: Device) -> Variant | None:
@@ -82,8 +82,8 @@ class FmaGemm(Family[Contraction, Variant, Config]):
             and config.threads in (128, 256)
             and config.slice_k in (8, 16)
             and config.shared_bytes <= _SHARED_BYTES
-            and variant.registers(config) <= min(config.registers + _SQUEEZED, MOST_REGISTERS)
-            and (config.registers == MOST_REGISTERS or config.resident > 1)
+            and variant.registers(config) <= min(config.registers + _SQUEEZED, THREAD_REGISTERS)
+            and (config.registers == THREAD_REGISTERS or config.resident > 1)
         )
 
     def suits(self, config: Config, variant: Variant, problem: Contraction) -> bool:

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 from tvmops.ir.gemm import Contraction
 from tvmops.ir.tensor import TensorSpec
+from tvmops.schedules.cuda import limits
 
 VECTOR = 4  # elements in 16 bytes
 LANES_M, LANES_N = 4, 8  # a warp's grid of thread tiles
 _BANKS = 32
 _SECTOR = 8  # elements in 32 bytes
-MOST_REGISTERS = 255  # of a thread
-_REGISTER_FILE = 1 << 16
 _OTHER_REGISTERS = 20  # for counters and addresses in shared memory
 
 
@@ -24,7 +23,7 @@ class Config:
     thread_n: int
     slices: int = 1  # sliced-K: the groups of warps that share each k tile
     split: int = 1  # split-K: the blocks that share a tile's k
-    registers: int = MOST_REGISTERS  # that the compiler may give a thread
+    registers: int = limits.THREAD_REGISTERS  # that the compiler may give a thread
 
     @property
     def threads_m(self) -> int:
@@ -41,7 +40,7 @@ class Config:
     @property
     def resident(self) -> int:
         """The blocks whose registers fit a multiprocessor."""
-        return _REGISTER_FILE // (self.registers * self.threads)
+        return limits.REGISTER_FILE // (self.registers * self.threads)
 
     @property
     def accumulators(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from tvmops.device import Device
 from tvmops.ir.convolution import ConvolutionPass
 from tvmops.ir.gemm import Contraction
+from tvmops.schedules.cuda import limits
 from tvmops.schedules.cuda.gemm.lowering import Lowering
 from tvmops.schedules.cuda.gemm.tensor_cores import (
     SPLITS,
@@ -23,7 +24,6 @@ from tvmops.schedules.traversal import Traversal
 TILE_K = LINE  # one 128-byte row, the widest that TMA swizzles
 SUBTILE = 16 * LINE  # elements in the unit of a warp's stores
 STORE_SUBTILES = 2  # per warp: one is filled while the other leaves
-RESERVED_BYTES = 1024  # of shared memory, for each block
 
 _WORKING_REGISTERS = 32  # of a thread, besides its accumulators
 _FRAGMENT_REGISTERS = 16  # of one band's stage, if it is multiplied from registers
@@ -65,10 +65,9 @@ class Config:
         """The blocks that fit a multiprocessor. With two, one multiplies while the other stores."""
 
         def fit(blocks: int) -> bool:
-            shared_bytes = blocks * self.shared_bytes + (blocks - 1) * RESERVED_BYTES
             ceded = self._registers_with_ceded(variant, blocks) if is_swapped(variant) else None
             has_registers = self._needed_registers(variant) <= (ceded or self._registers(blocks))
-            return has_registers and shared_bytes <= device.shared_bytes
+            return has_registers and blocks <= limits.resident_blocks(self.shared_bytes, device)
 
         return sum(map(fit, (1, 2)))
 
@@ -89,12 +88,11 @@ class Config:
     def _registers_with_ceded(self, variant: Variant, blocks: int) -> int | None:
         if self.consumers * blocks != 2:
             return None
-        at_launch = 512 // (blocks * (self.consumers + 1)) // 8 * 8
+        at_launch = limits.thread_registers(blocks * 4 * (self.consumers + 1))
         return at_launch + (at_launch - producer_registers(variant)) // self.consumers
 
     def _registers(self, blocks: int) -> int:
-        warps_per_scheduler = math.ceil(blocks * (4 * self.consumers + 1) / 4)
-        return min(255, 512 // warps_per_scheduler)
+        return limits.thread_registers(blocks * (4 * self.consumers + 1))
 
     def _needed_registers(self, variant: Variant) -> int:
         copies = 2 if variant.terms > 1 else 1

@@ -5,6 +5,7 @@ from typing import Any
 
 from tvmops.device import Device
 from tvmops.ir.gemm import Contraction, Gemm
+from tvmops.schedules.cuda import limits
 from tvmops.schedules.cuda.gemm.lowering import Lowering
 from tvmops.schedules.cuda.gemm.tensor_cores import (
     SPLITS,
@@ -16,7 +17,6 @@ from tvmops.schedules.cuda.gemm.tensor_cores import (
 from tvmops.schedules.cuda.gemm.tiling import count_tiles
 from tvmops.schedules.cuda.gemm.variant import VECTOR, Variant, halves, multiplied
 
-SHARED_BYTES = 99 * 1024  # what sm_86, sm_89 and sm_120 give a block
 _MOST_NARROW_COLUMNS = 160  # each tile across reads A again
 
 
@@ -90,7 +90,7 @@ class MmaGemm(TensorCoreFamily[Config]):
                 variant.terms == 1 or rows * columns < 64 * 64
             )  # float32 holds its accumulators twice
             and min(config.tile_m, config.tile_n) * config.tile_k >= config.threads * VECTOR
-            and config.shared_bytes <= SHARED_BYTES
+            and config.shared_bytes <= limits.BLOCK_SHARED_BYTES
         )
 
     def suits(self, config: Config, variant: Variant, problem: Contraction) -> bool:

@@ -9,15 +9,14 @@ from typing import Any, ClassVar
 
 from tvmops.device import Device
 from tvmops.ir.gemm import Contraction
+from tvmops.schedules.cuda import limits
 from tvmops.schedules.cuda.gemm.hopper import (
-    RESERVED_BYTES,
     STORE_SUBTILES,
     SUBTILE,
     TILE_K,
     tma_can_load,
 )
 from tvmops.schedules.cuda.gemm.lowering import Lowering
-from tvmops.schedules.cuda.gemm.mma import SHARED_BYTES
 from tvmops.schedules.cuda.gemm.tensor_cores import SPLITS, WAVES, TensorCoreFamily, filling_split
 from tvmops.schedules.cuda.gemm.tiling import count_tiles
 from tvmops.schedules.cuda.gemm.variant import LINE, Variant, halves, is_bf16x3, multiplied
@@ -63,13 +62,13 @@ class Config:
 
     def resident(self, device: Device) -> int:
         """The blocks that fit a multiprocessor. With two, one multiplies while the other stores."""
-        room = (device.shared_bytes + RESERVED_BYTES) // (self.shared_bytes + RESERVED_BYTES)
+        room = limits.resident_blocks(self.shared_bytes, device)
         return sum(self.spare_registers(n + 1) >= 0 for n in range(min(room, _MOST_RESIDENT)))
 
     def spare_registers(self, resident: int) -> int:
         """Of a thread, during the main loop."""
         rows, columns = self.warp_tile
-        own = min(255, 512 // math.ceil(resident * self.warps / 4) // 8 * 8)
+        own = limits.thread_registers(resident * self.warps)
         return own - rows * columns // 32 - (rows + columns) // 2 - _WORKING_REGISTERS
 
 
@@ -118,7 +117,7 @@ class TmaMmaGemm(TensorCoreFamily[Config]):
             and rows in ((32, 48, 64, 80) if variant.k_major[0] else (32, 64))
             and columns in (32, 64)
             and config.warps * STORE_SUBTILES * SUBTILE <= config.stage_size
-            and config.shared_bytes <= SHARED_BYTES
+            and config.shared_bytes <= limits.BLOCK_SHARED_BYTES
             and config.resident(device) > 0
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm.tirx.script import builder as T
 
-_REGISTERS, _MOST_THREADS = 1 << 16, 1536  # of a multiprocessor, on every GPU since sm_80
+from tvmops.schedules.cuda import limits
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Launcher:
         self, blocks: Any, threads: int, cluster: int = 1, registers: int | None = None
     ) -> Iterator[tuple[Any, Any]]:
         """Yields the block's index and the thread's. A thread may be held to about `registers`."""
-        resident = registers and max(1, min(_MOST_THREADS, _REGISTERS // registers) // threads)
+        resident = registers and max(1, limits.resident_threads(registers) // threads)
         with self.pdl_launch(blocks, threads, cluster, resident) as (block, thread):
             if cluster > 1:  # `ReductionGroup` waits for this, to know that the others have started
                 T.evaluate(T.ptx.barrier.cluster.arrive.relaxed())

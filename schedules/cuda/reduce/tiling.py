@@ -7,9 +7,9 @@ from typing import Any
 from tvmops.ir.formula import Formula
 from tvmops.ir.reduction import Geometry, Reduction
 from tvmops.ir.tensor import ITEM_BYTES
+from tvmops.schedules.cuda import limits
 from tvmops.schedules.reduction import varies_by
 
-_SHARED_BYTES = 48 << 10  # that a kernel may declare statically, on any GPU
 BLOCK_MERGE = 256  # the threads in a block of the kernel that merges states
 
 
@@ -89,7 +89,7 @@ class Tiling:
             self.along >= (3 * self.access.vector if self.access.is_ragged else 1)
             and (self.is_split or self.merged(pool) == pool)
             and self.depth * vectors_per_step(problem) <= most_vectors
-            and self.shared_bytes(problem.formula, pool) <= _SHARED_BYTES
+            and self.shared_bytes(problem.formula, pool) <= limits.STATIC_SHARED_BYTES
         )
 
 
