@@ -1,9 +1,12 @@
 """What PyTorch does above its kernels stays its own under `tvmops.patch`."""
 
+import sys
+
 import pytest
 
 import tvmops
 from tests.support import calls
+from tvmops.runtime import modes
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -104,3 +107,17 @@ def test_transforms_run_kernels(front, patch):
     torch.testing.assert_close(
         ours, torch.vmap(torch.func.grad(lambda a: (a @ b).softmax(-1)[0, 0]))(a)
     )
+
+
+def test_entering_a_mode_does_not_free_its_number():
+    """PyTorch 2.11 releases what is stashed for its threads, without ever having held it."""
+    from tvmops.frontends.torch.hook import stashed_mode
+
+    mode = [modes.Mode("tuned") for _ in range(50)][-1]  # past the integers that Python shares
+    held = [mode.number] * 100
+    before = sys.getrefcount(held[0])
+    with tvmops.patch():
+        for _ in range(20):
+            with modes.using(mode):
+                assert stashed_mode() is mode
+    assert sys.getrefcount(held[0]) >= before

@@ -119,7 +119,9 @@ class TorchHook(Hook):
 def _stash(mode: modes.Mode | None) -> None:
     """Autograd hands what is stashed to its own threads."""
     if mode or not hasattr(_C, "_remove_obj_from_tls"):
-        _C._stash_obj_in_tls(_STASH, mode.number if mode else 0)
+        number = mode.number if mode else 0
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))  # PyTorch 2.11 steals a reference
+        _C._stash_obj_in_tls(_STASH, number)
     elif _C._is_key_in_tls(_STASH):
         _C._remove_obj_from_tls(_STASH)
 
