@@ -42,6 +42,19 @@ def test_a_gpus_first_trial_is_its_nearest_neighbours_config():
     assert second == schedules.defaults(workload.problem, HOPPER)[0] != first
 
 
+def test_a_refresh_takes_another_config_where_the_logged_one_cannot_run():
+    logged, unknown = (parse_workload(f"dense {m}x1024 1024x1024 float16") for m in (2048, 2000))
+
+    def first_kernels(workload, where):
+        run = tuner._Run(tuner.Request([workload], where, 1, refresh=True), None, [], print)
+        run._known = Seeds([won(str(logged), 64)], where)
+        return run._first_kernels(run._new_search(workload))
+
+    assert [each.config.tile_n for each in first_kernels(logged, HOPPER)] == [64]
+    assert first_kernels(logged, BLACKWELL)[0] == schedules.defaults(logged.problem, BLACKWELL)[0]
+    assert first_kernels(unknown, BLACKWELL) == first_kernels(logged, device.cpu()) == []
+
+
 def test_a_gpu_that_cannot_run_the_winner_begins_with_the_starting_point():
     text = "dot 2048x2048 2048x2048 float16"
     config = {"tile_m": 128, "tile_n": 128, "warps_m": 4, "warps_n": 2, "stages": 3}

@@ -41,31 +41,31 @@ class _Setup(NamedTuple):
 
 
 def run(request: Request, report: Reporter) -> list[Outcome]:
-    """As `run_tuner`. A search begins with a refresh, if many workloads have only a config."""
-    first = request if request.refresh else replace(request, workloads=_unmeasured(request))
+    """As `run_tuner`."""
+    if (count := _count_tuners(request)) < 2:
+        return run_tuner(request, report)
+    return _refresh(request, count, report) if request.refresh else _search(request, report)
+
+
+def _search(request: Request, report: Reporter) -> list[Outcome]:
+    """It begins with a refresh, if many workloads have a config but no winner here."""
+    first = replace(request, workloads=_unmeasured(request), refresh=True)
     if (count := _count_tuners(first)) < 2:
         return run_tuner(request, report)
     end = time.monotonic() + request.budget
-    refreshed = _refresh(replace(first, refresh=True), count, report)
-    if request.refresh:
-        return refreshed
-    earlier, seconds = {each.workload: each for each in refreshed}, end - time.monotonic()
-    if seconds <= 0:
-        return [earlier.get(each, Outcome(each)) for each in request.passes]
-    searched = run_tuner(replace(request, budget=seconds), report)
-    return [
-        each if each.winner or each.failure else earlier.get(each.workload, each)
-        for each in searched
-    ]
+    outcomes = {each: Outcome(each) for each in request.passes}
+    outcomes |= {each.workload: each for each in _refresh(first, count, report)}
+    if (seconds := end - time.monotonic()) > 0:
+        searched = run_tuner(replace(request, budget=seconds), report)
+        outcomes |= {each.workload: each for each in searched if each.winner or each.failure}
+    return list(outcomes.values())
 
 
 def _unmeasured(request: Request) -> list[Workload]:
-    records, device = log.read_all(), request.device
-    seeds = Seeds(records, device)
-    won = {
-        each.workload for each in records if each.kind == "winner" and not each.staleness(device)
-    }
-    return [each for each in request.passes if str(each) not in won and seeds.of(each, each)]
+    winners = [each for each in log.read_all() if each.kind == "winner"]
+    seeds = Seeds(winners, request.device)
+    won = {each.workload for each in winners if not each.staleness(request.device)}
+    return [each for each in request.passes if str(each) not in won and seeds.has(each)]
 
 
 def _refresh(request: Request, count: int, report: Reporter) -> list[Outcome]:
@@ -121,10 +121,8 @@ def _count_tuners(request: Request) -> int:
 
 def _groups(request: Request) -> list[list[Workload]]:
     """A backward kernel is timed with its forward one, so one tuner takes both."""
-    priorities, groups = (
-        Priorities(request.passes, request.device, log.read_all()),
-        defaultdict(list),
-    )
+    priorities = Priorities(request.passes, request.device, log.read_all())
+    groups = defaultdict(list)
     # If all tuners had large workloads at once, the GPU would wait for their references.
     for workload in priorities.in_order(by_cost=priorities.are_counted):
         groups[workload.forward()].append(workload)

@@ -47,6 +47,12 @@ class Seeds:
         """All that have a config, on whatever device."""
         return list(self._winners | self._starting_points)
 
+    def has(self, workload: Workload) -> bool:
+        """Whether it has a config for this kind of device, even one that this one cannot run."""
+        won = self._winners.get(str(workload), ())
+        is_logged = any(each.is_of(workload) and each.is_for(self._device.kind) for each in won)
+        return is_logged or bool(self.of(workload, workload))
+
     def of(self, source: Workload, workload: Workload) -> list[Candidate]:
         """The source's configs that can run the workload: this device's, then the latest."""
         won = [each for each in self._winners.get(str(source), ()) if each.is_of(source)]

@@ -301,7 +301,12 @@ class _Run:
         return self._logged(search, workload.core())[:1] if workload.is_fused else []
 
     def _first_kernels(self, search: Search) -> list[Candidate]:
-        return self._logged(search) if self.request.refresh else self._seeds(search)
+        """If this device can run none of the logged configs, a refresh takes the next best."""
+        if not self.request.refresh:
+            return self._seeds(search)
+        if not self._known.has(search.workload):
+            return []
+        return self._logged(search) or self._seeds(search)
 
     def _open(self, search: Search) -> str:
         """Measure a first kernel, so that the workload has a winner whatever happens later."""
