@@ -37,6 +37,8 @@ def _fitted(table: Table, room: int) -> tuple[Table, int]:
     gaps = _GAP * (len(columns) - 1)
     widths = _widths(columns, room - gaps)
     fitted = copy.copy(table)
+    if sum(widths) + gaps > room:  # the last resort is one space between columns
+        fitted.padding, gaps = 0, len(columns) - 1
     fitted.columns = [
         replace(
             column,

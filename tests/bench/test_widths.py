@@ -16,7 +16,7 @@ from tvmops.display import WIDTH, show
 from tvmops.logs.records import Settings, Timing
 
 PEERS = ["copy", "NCHW", "compiled", "max-autotune", "TunableOp", "Liger-Kernel", "FlagGems"]
-REASONS = ["no clear win on a similar shape", "not tuned", "no clear win"]
+REASONS = ["the kernel is less accurate on a similar shape", "not tuned", "no clear win"]
 MODEL = "static encoder of 12 layers on 32x512 tokens, training step, float16"
 TIMING_MODES = {
     "cuda": {"mxnet": ["bulked", "queued", "waited"], "torch": ["kernel", "queued", "waited"]},

@@ -13,7 +13,7 @@ from tvmops.frontends import dispatch
 from tvmops.logs import log
 from tvmops.logs.parsing import parse_workload
 from tvmops.logs.records import Settings
-from tvmops.runtime import launch, modes, policy
+from tvmops.runtime import counters, launch, modes, policy
 
 SHIPPED = folders.SHIPPED_LOGS
 H100 = dataclasses.replace(
@@ -61,8 +61,8 @@ def test_only_like_workloads_are_neighbours(arrays, options):
     ("timings", "doubt"),
     [
         ({192: {"waited": 1.04}}, "too small to carry"),
-        ({192: {"waited": 2}, 384: {"waited": 0.9}}, "did not win on its neighbour 'dot 384x192"),
-        ({192: {"waited": 2, "error": 1e-3}}, "did not win"),
+        ({192: {"waited": 2}, 384: {"waited": 0.9}}, "its neighbour 'dot 384x192"),
+        ({192: {"waited": 2, "error": 1e-3}}, "(2.00x) falls back: the kernel is less accurate"),
         ({192: {"waited": 2, "kernel": 1}}, "too small to carry"),
         ({192: {"kernel": 2}}, "not tuned"),
         ({192: {"waited": 2, "changes": {"revision": 0}}}, "not tuned"),
@@ -75,6 +75,20 @@ def test_weak_or_mixed_evidence_falls_back(timings, doubt):
     tvmops.dot(*operands(288))
     assert calls("fallback") == 1
     assert doubt in explain(*operands(288)).reason
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "brief"),
+    [
+        ({"waited": 0.9}, "no clear win on a similar shape"),
+        ({"waited": 1.04}, "no clear win on a similar shape"),
+        ({"waited": 2, "error": 1e-3}, "the kernel is less accurate on a similar shape"),
+    ],
+)
+def test_the_short_reason_tells_a_slow_neighbour_from_an_inaccurate_one(neighbour, brief):
+    log_a_call(tvmops.dot, operands(192), {}, **neighbour)
+    tvmops.dot(*operands(288))
+    assert [outcome.reason for outcome, _ in counters.counted()] == [brief]
 
 
 def test_a_training_step_is_predicted_from_backward_records():

@@ -80,7 +80,7 @@ def test_a_config_is_predicted_for_other_filters():
         for filters in (16, 32)
     )
     kernel, times = FAMILY.default_candidate(known.problem, SMALL_GPU), prediction.Times(10, 20)
-    predicted = prediction.predict(new, [prediction.Evidence(1, known, kernel, 2, True, times)])
+    predicted = prediction.predict(new, [prediction.Evidence(1, known, kernel, 2, "", times)])
     assert predicted.kernel.config == kernel.config
     assert predicted.kernel.serves(new.problem)
     assert not kernel.serves(new.problem)

@@ -18,6 +18,7 @@ from tvmops.runtime.prediction import Times
 from tvmops.schedules.family import Candidate
 
 _REMEMBERED = 4096  # workloads
+_NO_WIN = "no clear win"
 _CHECKED_AT_FIRST_CALL = 2000  # workloads of each log; a misspelled later one matches no call
 
 
@@ -217,14 +218,14 @@ def _verdict(workload: Workload, device: Device, caller: Caller) -> tuple[Candid
 @functools.lru_cache(_REMEMBERED)
 def _evidence(
     workload: Workload, device: Device, caller: Caller
-) -> tuple[Candidate, float, bool, Times] | None:
+) -> tuple[Candidate, float, str, Times] | None:
     """A win of the host's alone says nothing of a larger shape, so kernel time bounds it."""
     kernel, choice = _verdict(workload, device, caller) or (None, None)
     if not (kernel and choice and choice.speedup and choice.times):
         return None
     alone = _verdict(workload, device, replace(caller, capturing=True))
     speedup = min(choice.speedup, (alone and alone[1].speedup) or choice.speedup)
-    return kernel, speedup, choice.candidate is not None, choice.times
+    return kernel, speedup, "" if choice.candidate else choice.brief, choice.times
 
 
 def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
@@ -237,10 +238,10 @@ def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
     if not evidence:
         return _borrow(workload, device, caller, AUTO) or _without_record(workload, device, caller)
     evidence.sort(key=lambda each: each.distance)
-    kernel, reason, times = prediction.predict(workload, evidence)
+    kernel, reason, times, loss = prediction.predict(workload, evidence)
     if kernel is None:
         refusal = _without_record(workload, device, caller, f", and {reason}")
-        return replace(refusal, brief="no clear win on a similar shape", times=times)
+        return replace(refusal, brief=f"{loss or _NO_WIN} on a similar shape", times=times)
     # Equal GPUs share the remembered evidence.
     kernel = replace(kernel, device=device)
     return Choice(kernel, reason, brief="won on a similar shape", times=times)
@@ -280,7 +281,7 @@ def _judge(
     judged = functools.partial(Choice, speedup=timing.speedup, times=times)
     if not timing.won:
         reason = f"{measured}: no win by over {max(MARGIN, timing.noise):.0%}"
-        return judged(None, reason, brief="no clear win")
+        return judged(None, reason, brief=_NO_WIN)
     if not comparison.is_accurate(workload.dtype):
         reason = (
             f"the kernel's error of {comparison.tuned_error:.2g} is more than twice "

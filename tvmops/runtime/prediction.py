@@ -39,7 +39,7 @@ class Evidence(NamedTuple):
     workload: Workload
     kernel: Candidate
     speedup: float
-    won: bool
+    loss: str  # why it falls back, in a few words, or empty if the kernel won
     times: Times
 
 
@@ -47,6 +47,7 @@ class Prediction(NamedTuple):
     kernel: Candidate | None
     reason: str
     times: Times  # of the neighbour that decided, scaled to this size
+    loss: str = ""  # that neighbour's
 
 
 #: By what a prediction needs to be equal, each workload after its position.
@@ -93,10 +94,10 @@ def predict(workload: Workload, evidence: Sequence[Evidence]) -> Prediction:
     witnesses = [
         each for each in evidence if each.distance <= evidence[0].distance + _WITNESS_RANGE
     ]
-    if loser := next((each for each in witnesses if not each.won), None):
-        reason = f"the kernel did not win on its neighbour {_cite(loser)}"
-        return Prediction(None, reason, _scaled(loser, workload))
-    able = (_as_donor(each, workload.problem) for each in evidence if each.won)
+    if loser := next((each for each in witnesses if each.loss), None):
+        reason = f"its neighbour {_cite(loser)} falls back: {loser.loss}"
+        return Prediction(None, reason, _scaled(loser, workload), loser.loss)
+    able = (_as_donor(each, workload.problem) for each in evidence if not each.loss)
     donors = list(itertools.islice(filter(None, able), _MOST_DONORS))
     if not donors:
         return Prediction(None, "no neighbour's kernel can run it", _scaled(evidence[0], workload))
