@@ -225,7 +225,8 @@ def _evidence(
         return None
     alone = _verdict(workload, device, replace(caller, capturing=True))
     speedup = min(choice.speedup, (alone and alone[1].speedup) or choice.speedup)
-    return kernel, speedup, "" if choice.candidate else choice.brief, choice.times
+    loss = "" if choice.candidate else choice.brief or choice.reason
+    return kernel, speedup, loss, choice.times
 
 
 def _predict(workload: Workload, device: Device, caller: Caller) -> Choice:
