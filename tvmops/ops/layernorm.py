@@ -1,7 +1,9 @@
 """layernorm along one axis."""
 
+from dataclasses import replace
+
 from tvmops.ir.formula import Formula
-from tvmops.ir.reduction import Geometry
+from tvmops.ir.reduction import Geometry, Reduction
 from tvmops.ops import normalisation
 from tvmops.ops.operator import Shapes
 from tvmops.ops.options import Options
@@ -39,6 +41,12 @@ class LayerNorm(ReductionOperator):
 
     def scalars(self, options: LayerNormOptions) -> tuple[float, ...]:
         return (float(options.eps),)
+
+    def lower(self, shapes: Shapes, dtype: str, options: LayerNormOptions) -> Reduction | None:
+        problem = super().lower(shapes, dtype, options)
+        if problem and dtype == "float32" and not options.backward:
+            return replace(problem, formula=normalisation.PreciseForward(self.given(options)[1:]))
+        return problem
 
     def formula(self, geometry: Geometry, options: LayerNormOptions) -> Formula:
         return normalisation.formula_of(geometry, self.given(options)[1:], options.backward)

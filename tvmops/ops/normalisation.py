@@ -69,8 +69,7 @@ class Forward(_Affine, Welford):
         return mean, m.sqrt(variance + m.scalar) if self.spread == "std" else variance
 
     def result(self, m: Math, at: Element, summary: State) -> Value:
-        mean, rstd = summary
-        z = self._affine(at, (at["x"] - mean) * rstd)
+        z = self._affine(at, self._normal(m, at["x"], *summary))
         return FUNCTIONS[self.activation](m, z) if self.activation else z
 
     def magnitude(self, m: Math, at: Element, summary: State) -> Value:
@@ -80,6 +79,23 @@ class Forward(_Affine, Welford):
     def summary_magnitude(self, at: Element, group: Group, summary: State) -> State:
         mean, rstd = summary
         return abs(mean) + 1 / rstd, rstd ** {"rstd": 1, "std": -1, "variance": -2}[self.spread]
+
+    def _normal(self, m: Math, x: Value, mean: Value, rstd: Value) -> Value:
+        return (x - mean) * rstd
+
+
+@dataclass(frozen=True)
+class PreciseForward(Forward):
+    """With fewer roundings, for float32, which MXNet's layernorm computes in float64."""
+
+    def summary(self, m: Math, state: State) -> State:
+        _, mean, squares = state
+        return mean, m.sqrt(m.count / (m.count * m.scalar + squares))  # a GPU's rsqrt is inexact
+
+    def _normal(self, m: Math, x: Value, mean: Value, rstd: Value) -> Value:
+        """A small mean is subtracted within the multiply-add. A large one would cancel there."""
+        small = m.if_positive((mean * rstd) * (mean * rstd) - 1.0, 0.0, mean)
+        return (x - (mean - small)) * rstd + small * (rstd * -1.0)
 
 
 @dataclass(frozen=True)
