@@ -76,6 +76,19 @@ def test_opcheck(front, function, shapes, options):
     assert calls("tuned") > 0
 
 
+def test_rmsnorms_backward_pass_gets_a_symbolic_widths_value():
+    """The meta device takes a GPU's path through PyTorch."""
+    from torch._dynamo.testing import AotEagerAndRecordGraphs
+
+    backend = AotEagerAndRecordGraphs()
+    arrays = [torch.empty(shape, device="meta", requires_grad=True) for shape in [(5, 7), (7,)]]
+    run = compiled(lambda x, gamma: tvmops.rmsnorm(x, gamma), backend=backend, dynamic=True)
+    run(*arrays).sum().backward()
+    operator = torch.ops.aten._fused_rms_norm_backward.default
+    (node,) = backend.bw_graphs[0].graph.find_nodes(op="call_function", target=operator)
+    assert node.args[2] == [7]
+
+
 def test_auto_keeps_only_the_winners_from_the_compiler(front):
     a, b = front.random(8, 8), front.random(900, 8)
     log_a_call(tvmops.softmax, (a,), {})

@@ -189,7 +189,10 @@ def _rmsnorm(call: Call) -> Runner:
     eps = call.options.eps
 
     def run(x: Array, gamma: Array, _: Array) -> Array:
-        return torch.rms_norm(x, (x.size(-1),), gamma, eps)
+        width = x.size(-1)
+        if isinstance(width, torch.SymInt) and torch.is_grad_enabled() and not x.is_cpu:
+            width = int(width)  # PyTorch would pass its backward kernel the symbol's address
+        return torch.rms_norm(x, (width,), gamma, eps)
 
     return _along_axis(call, _in_float32(call, run) if _is_mixed(call) else run)
 
