@@ -116,8 +116,10 @@ def test_a_sparse_arrays_rows_after_the_shape_was_tuned(front, name):
         with pytest.raises(RuntimeError, match=r"Sparse|memory format"):
             getattr(tvmops, name)(*arguments(front, name, sparse))
     else:
-        result = getattr(tvmops, name)(*arguments(front, name, sparse))
-        assert_is_right(front, name, arguments(front, name, x), densified(front, result))
+        # On a GPU, MXNet frees its dense copy too early, and may write it over a newer array.
+        dense = arguments(front, name, x)
+        result = getattr(tvmops, name)(sparse, *dense[1:])
+        assert_is_right(front, name, dense, densified(front, result))
     assert (calls("tuned"), calls("fallback")) == (1, 1)
 
 

@@ -49,11 +49,12 @@ def test_gradients_are_right(front, case, mode):
     with tvmops.mode(mode):
         result = step.forward()
     result.backward(step.dy)  # outside the block: it keeps its forward's mode
+    where, (operator, _, options) = (front.framework.name, front.device.kind), case
+    # The fork's FullyConnected uses TF32, and has no switch for it.
+    is_tf32 = where == ("mxnet", "cuda") and operator == "dense" and mode == "fallback"
     for name, exact in step.exact().items():
-        assert_close(step.gradient(name), exact, "float32", 5e-5)
-    is_lacking = (front.framework.name, front.device.kind) == ("mxnet", "cpu") and "layout" in case[
-        2
-    ]
+        assert_close(step.gradient(name), exact, "float32", 2e-2 if is_tf32 else 5e-5)
+    is_lacking = where == ("mxnet", "cpu") and "layout" in options
     backward_calls = 0 if is_lacking else len(step.arrays)
     assert calls("tuned") == (1 + backward_calls if mode == "tuned" else 0)
 

@@ -274,8 +274,8 @@ def test_on_a_gpu_a_patched_convolution_is_tf32_and_a_tuned_function_is_not(name
     "text",
     [
         "dot 256x256 256x256 float32 tf32",
-        "conv2d 8x64x16x16 64x64x3x3 float32 tf32 bias",
-        # For smaller ones, cuDNN may pick float32.
+        # For smaller convolutions, cuDNN may pick float32.
+        "conv2d 64x256x14x14 256x256x3x3 float32 tf32 padding=1 bias",
         "conv2d_dgrad 64x256x14x14 256x256x3x3 float32 tf32 padding=1",
         "conv2d_wgrad 32x256x16x16 256x256x3x3 float32 tf32 channels_last",
     ],

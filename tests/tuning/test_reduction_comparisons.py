@@ -38,5 +38,6 @@ def test_operands_that_lie_alike_in_both_formats_are_timed_with_their_own_kernel
     workload = parse_workload(f"conv2d {operands} float32 channels_last bias epilogue=y*y")
     kernel = schedules.defaults(workload.problem, front.device)[0]
     (comparison,) = framework_benchmark.compare(front.name, workload, kernel, seconds=0.01)
-    assert max(comparison.tuned_error, comparison.native_error) < 1e-5
+    assert comparison.tuned_error < 1e-5
+    assert comparison.native_error < 1e-2  # cuDNN may use TF32
     assert [text for text, calls in tvmops.stats().items() if calls["tuned"]] == [str(workload)]
