@@ -3,12 +3,8 @@
 import numpy as np
 import pytest
 
+from tests import references
 from tvmops.logs.parsing import parse_workload
-
-
-def normalised(x):
-    x = x.astype("float64")
-    return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
 
 
 def results(target, x):
@@ -20,7 +16,7 @@ def results(target, x):
 
 def test_the_error_is_about_twice_that_of_rounding_the_exact_result(target):
     x = np.random.default_rng(0).standard_normal((256, 384), "float32")
-    exact = normalised(x)
+    exact = references.layernorm(x.astype("float64"))
     rounded_once = np.linalg.norm(exact.astype("float32") - exact)
     for candidate, y in results(target, x):
         assert np.linalg.norm(y - exact) < 2.2 * rounded_once, candidate
